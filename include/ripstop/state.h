@@ -1,0 +1,41 @@
+// The state that hand-overs and checkpoints carry.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ripstop/tensor.h"
+
+namespace ripstop {
+
+/// A named piece of UTF-8 text.
+struct Field {
+  std::string name;
+  std::string value;
+
+  bool operator==(const Field&) const = default;
+};
+
+/// Tensors, and text for all that is not a tensor. Names are unique within each list.
+struct Snapshot {
+  std::vector<Tensor> tensors;
+  std::vector<Field> fields;
+};
+
+/// Everything that a step's result depends on, besides the data. A `Job` calls these methods on
+/// the caller's thread, and only at a boundary.
+class State {
+ public:
+  virtual ~State() = default;
+
+  /// Describes the present state. Equal states must give equal snapshots, order included. The
+  /// tensors' memory must stay valid until the `Job` method that asked for it returns, or until
+  /// the next `capture`.
+  virtual Snapshot capture() = 0;
+
+  /// Copies `snapshot`, which is valid only during the call. Throws MismatchError if it belongs
+  /// to another model.
+  virtual void restore(const Snapshot& snapshot) = 0;
+};
+
+}  // namespace ripstop

@@ -1,0 +1,103 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#include <fmt/format.h>
+
+#include "base/fd.h"
+#include "base/json.h"
+#include "ripstop/errors.h"
+
+namespace ripstop {
+namespace {
+
+using HeaderSize = std::uint64_t;
+constexpr std::string_view kMetadata = "__metadata__";
+
+void insert_once(json::object& object, std::string_view name, json::value value) {
+  if (!object.emplace(name, std::move(value)).second) {
+    throw UsageError(fmt::format("two parts of the state are named {}. Rename one.", name));
+  }
+}
+
+Tensor read_tensor(std::string_view name, const json::value& entry,
+                   std::span<const std::byte> data) {
+  Tensor tensor{std::string(name), dtype_named(string_of(member(entry, "dtype"))), {}, data.data()};
+  for (const json::value& extent : array_of(member(entry, "shape"))) {
+    tensor.shape.push_back(static_cast<std::int64_t>(count_of(extent)));
+  }
+  const json::array& offsets = array_of(member(entry, "data_offsets"));
+  if (offsets.size() != 2) throw FormatError(fmt::format("tensor {} needs two offsets", name));
+  const std::uint64_t begin = count_of(offsets[0]);
+  const std::uint64_t end = count_of(offsets[1]);
+  if (begin > end || end > data.size() || end - begin != tensor.bytes().size()) {
+    throw FormatError(fmt::format("the offsets of tensor {} fit neither its shape nor the file", name));
+  }
+  tensor.data = data.data() + begin;
+  return tensor;
+}
+
+}  // namespace
+
+SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
+  json::object metadata;
+  for (const Field& field : snapshot.fields) insert_once(metadata, field.name, json::string(field.value));
+  json::object header;
+  header[kMetadata] = std::move(metadata);
+  for (const Tensor& tensor : snapshot.tensors) {
+    insert_once(header, tensor.name,
+                json::object{{"dtype", name_of(tensor.dtype)},
+                             {"shape", json::array(tensor.shape.begin(), tensor.shape.end())}});
+    order_.push_back(&tensor);
+  }
+  // The format allows no gaps. Putting wide types first aligns every tensor all the same.
+  std::ranges::stable_sort(order_, std::greater{},
+                           [](const Tensor* tensor) { return size_of(tensor->dtype); });
+  std::size_t offset = 0;
+  for (const Tensor* tensor : order_) {
+    const std::size_t end = offset + tensor->bytes().size();
+    header[tensor->name].get_object()["data_offsets"] = json::array{offset, end};
+    offset = end;
+  }
+  header_ = to_text(header);
+  header_.resize((header_.size() + 7) / 8 * 8, ' ');
+  size_bytes_ = sizeof(HeaderSize) + header_.size() + offset;
+}
+
+void SafetensorsWriter::write(std::span<std::byte> out) const {
+  std::byte* next = out.data();
+  const auto append = [&next](std::span<const std::byte> bytes) {
+    if (!bytes.empty()) std::memcpy(next, bytes.data(), bytes.size());
+    next += bytes.size();
+  };
+  const HeaderSize header_size = header_.size();
+  append(std::as_bytes(std::span(&header_size, 1)));
+  append(bytes_of(header_));
+  for (const Tensor* tensor : order_) append(tensor->bytes());
+}
+
+Snapshot read_safetensors(std::span<const std::byte> bytes) {
+  HeaderSize header_size = 0;
+  if (bytes.size() < sizeof header_size) throw FormatError("the file is too short for safetensors");
+  std::memcpy(&header_size, bytes.data(), sizeof header_size);
+  bytes = bytes.subspan(sizeof header_size);
+  if (header_size > bytes.size()) throw FormatError("the safetensors header is cut off");
+
+  Snapshot snapshot;
+  for (const auto& entry : parse_object(text_of(bytes.first(header_size)))) {
+    if (entry.key() != kMetadata) {
+      snapshot.tensors.push_back(
+          read_tensor(entry.key(), entry.value(), bytes.subspan(header_size)));
+      continue;
+    }
+    for (const auto& field : object_of(entry.value())) {
+      snapshot.fields.push_back({std::string(field.key()), string_of(field.value())});
+    }
+  }
+  return snapshot;
+}
+
+}  // namespace ripstop

@@ -1,0 +1,160 @@
+#include "checkpoint/store.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <charconv>
+#include <set>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/hash.h"
+#include "ripstop/errors.h"
+
+namespace ripstop {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kManifestSuffix = ".json";
+constexpr std::string_view kFileSuffix = ".safetensors";
+
+std::string file_name(CheckpointNumber number, std::string_view suffix) {
+  return fmt::format("{:06}{}", number, suffix);
+}
+
+struct Entry {
+  CheckpointNumber number;
+  std::string suffix;
+};
+
+/// The files that are named like the store's own, newest first. It never touches any other.
+std::vector<Entry> list(const fs::path& directory) {
+  std::vector<Entry> entries;
+  std::error_code error;
+  for (const auto& item : fs::directory_iterator(directory, error)) {
+    const std::string name = item.path().filename();
+    CheckpointNumber number = 0;
+    const char* suffix = std::from_chars(name.data(), name.data() + name.size(), number).ptr;
+    if (name == file_name(number, suffix)) entries.push_back({number, suffix});
+  }
+  if (error) {
+    throw StorageError(fmt::format("cannot list {}: {}", directory.string(), error.message()));
+  }
+  std::ranges::sort(entries, std::greater{}, &Entry::number);
+  return entries;
+}
+
+}  // namespace
+
+CheckpointStore::CheckpointStore(FileSystem& disk, fs::path directory, std::size_t keep)
+    : disk_(disk), directory_(std::move(directory)), keep_(keep) {
+  make_directories(directory_);
+}
+
+fs::path CheckpointStore::file_path(CheckpointNumber number) const {
+  return directory_ / file_name(number, kFileSuffix);
+}
+
+fs::path CheckpointStore::manifest_path(CheckpointNumber number) const {
+  return directory_ / file_name(number, kManifestSuffix);
+}
+
+Manifest CheckpointStore::read(CheckpointNumber number) const {
+  const fs::path path = manifest_path(number);
+  const Mapping file(open_file(path, O_RDONLY), Mapping::Access::kRead);
+  try {
+    return read_manifest(text_of(file.bytes()));
+  } catch (const FormatError& error) {
+    throw FormatError(fmt::format("{} is damaged: {}", path.string(), error.what()));
+  } catch (const StorageError& error) {
+    throw StorageError(fmt::format("cannot read {}: {}", path.string(), error.what()));
+  }
+}
+
+void CheckpointStore::verify(CheckpointNumber number, const FileChecksum& expected) const {
+  const fs::path path = file_path(number);
+  if (!fs::exists(path)) throw FormatError(fmt::format("{} is missing", path.string()));
+  const Mapping file(open_file(path, O_RDONLY), Mapping::Access::kRead);
+  if (file.bytes().size() != expected.bytes) {
+    throw FormatError(fmt::format("{} is damaged: it has {} bytes instead of {}", path.string(),
+                                  file.bytes().size(), expected.bytes));
+  }
+  if (sha256(file.bytes()) != expected.sha256) {
+    throw FormatError(fmt::format("{} is damaged: it does not match its checksum", path.string()));
+  }
+}
+
+CheckpointStore::Recovery CheckpointStore::recover() {
+  Recovery recovery;
+  std::vector<CheckpointNumber> damaged;
+  for (const Entry& entry : list(directory_)) {
+    recovery.last_number = std::max(recovery.last_number, entry.number);
+    if (entry.suffix != kManifestSuffix) continue;
+    try {
+      const Manifest manifest = read(entry.number);
+      if (!recovery.manifest) {
+        for (const auto& [number, checksum] : manifest.checksums) verify(number, checksum);
+        checksums_ = manifest.checksums;
+        recovery.manifest = manifest;
+      }
+      manifests_[entry.number] = manifest;
+    } catch (const FormatError& error) {
+      if (!recovery.manifest) recovery.damage.emplace_back(error.what());
+      damaged.push_back(entry.number);
+    }
+  }
+  if (!recovery.manifest && !damaged.empty()) {
+    throw StorageError(fmt::format(
+        "no checkpoint is whole: {}.\nRestore {} from a copy, or give a new --dir.",
+        fmt::join(recovery.damage, "; "), directory_.string()));
+  }
+  for (const CheckpointNumber number : damaged) {
+    const auto set_aside = [this](const fs::path& path) {
+      if (fs::exists(path)) disk_.rename(path, path.string() + ".damaged");
+    };
+    set_aside(manifest_path(number));
+    if (!checksums_.contains(number)) set_aside(file_path(number));
+  }
+  return recovery;
+}
+
+void CheckpointStore::write_file(CheckpointNumber number, std::span<const std::byte> bytes) {
+  disk_.write_atomically(file_path(number), bytes);
+  checksums_[number] = {bytes.size(), sha256(bytes)};
+}
+
+void CheckpointStore::commit(Manifest manifest) {
+  manifest.checksums.clear();
+  for (const CheckpointNumber number : manifest.files()) {
+    manifest.checksums[number] = checksums_.at(number);
+  }
+  disk_.write_atomically(manifest_path(manifest.number), bytes_of(write_manifest(manifest)));
+  checksums_ = manifest.checksums;
+  const CheckpointNumber number = manifest.number;
+  manifests_[number] = std::move(manifest);
+  prune();
+}
+
+void CheckpointStore::prune() {
+  const auto states = [this] {
+    return static_cast<std::size_t>(std::ranges::count_if(
+        manifests_, [](const auto& item) { return item.second.holds_state(); }));
+  };
+  // Manifests go first, so that a crash in between leaves none without its files.
+  while (states() > keep_) {
+    disk_.remove(manifest_path(manifests_.begin()->first));
+    manifests_.erase(manifests_.begin());
+  }
+  std::set<CheckpointNumber> needed;
+  for (const auto& [number, manifest] : manifests_) needed.merge(manifest.files());
+  for (const Entry& entry : list(directory_)) {
+    if (entry.suffix.ends_with(kPartialSuffix) ||
+        (entry.suffix == kFileSuffix && !needed.contains(entry.number))) {
+      disk_.remove(directory_ / file_name(entry.number, entry.suffix));
+    }
+  }
+}
+
+}  // namespace ripstop

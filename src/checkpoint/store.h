@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/file_system.h"
+#include "checkpoint/manifest.h"
+
+namespace ripstop {
+
+/// The checkpoints of one run folder. Checkpoint N is N.safetensors and the manifest N.json. The
+/// manifest appears last and atomically, so it is the checkpoint's commit.
+///
+/// Only `file_path` may be called from two threads at once.
+class CheckpointStore {
+ public:
+  struct Recovery {
+    std::optional<Manifest> manifest;  ///< The newest whole checkpoint.
+    std::vector<std::string> damage;   ///< What is wrong with each newer one.
+    CheckpointNumber last_number = 0;  ///< The highest that any file has.
+  };
+
+  /// Keeps the last `keep` training states, and all that they refer to.
+  CheckpointStore(FileSystem& disk, std::filesystem::path directory, std::size_t keep);
+
+  /// Verifies checkpoints from the newest back, and renames the damaged ones to *.damaged. Throws
+  /// StorageError, having changed nothing, if there are some and none is whole.
+  Recovery recover();
+
+  /// Writes a checkpoint's own file.
+  void write_file(CheckpointNumber number, std::span<const std::byte> bytes);
+
+  /// Writes the manifest, whose files must all have been written, and removes old checkpoints.
+  void commit(Manifest manifest);
+
+  [[nodiscard]] std::filesystem::path file_path(CheckpointNumber number) const;
+  [[nodiscard]] std::filesystem::path manifest_path(CheckpointNumber number) const;
+
+ private:
+  [[nodiscard]] Manifest read(CheckpointNumber number) const;
+  void verify(CheckpointNumber number, const FileChecksum& expected) const;
+  void prune();
+
+  FileSystem& disk_;
+  std::filesystem::path directory_;
+  std::size_t keep_;
+  std::map<CheckpointNumber, Manifest> manifests_;
+  std::map<CheckpointNumber, FileChecksum> checksums_;
+};
+
+}  // namespace ripstop

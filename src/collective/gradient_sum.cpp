@@ -1,0 +1,252 @@
+#include "collective/gradient_sum.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <iterator>
+#include <numeric>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "base/hash.h"
+#include "kernels/tree_sum.h"
+#include "ripstop/errors.h"
+
+namespace ripstop {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+
+struct Summary {
+  GradientForm form;
+  std::uint64_t sparse_rows;
+};
+
+constexpr std::size_t summary_offset(std::size_t parameter) {
+  return sizeof(std::uint64_t) + (parameter * sizeof(Summary));
+}
+
+constexpr std::size_t align_up(std::size_t size) {
+  return (size + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+template <class T>
+T read_at(std::span<const std::byte> bytes, std::size_t offset) {
+  T value;
+  std::memcpy(&value, &bytes[offset], sizeof value);
+  return value;
+}
+
+/// The first element of a slice and its length. Cuts fall on cache lines.
+std::pair<std::size_t, std::size_t> slice_of(const Parameter& parameter, std::size_t index,
+                                             std::size_t count) {
+  const std::size_t size = parameter.rows * parameter.row_size;
+  const auto cut = [&](std::size_t at) { return std::min(size, align_up(size * at / count)); };
+  return {cut(index), cut(index + 1) - cut(index)};
+}
+
+void check_rows(const Gradient& gradient, const Parameter& parameter) {
+  const auto rows = gradient.rows;
+  if (rows.empty()) return;
+  if (rows.front() < 0 || std::cmp_greater_equal(rows.back(), parameter.rows) ||
+      std::ranges::adjacent_find(rows, std::greater_equal{}) != rows.end()) {
+    throw UsageError(
+        fmt::format("the rows of a sparse gradient must ascend within [0, {})", parameter.rows));
+  }
+}
+
+}  // namespace
+
+/// All that is to be summed for one parameter.
+class GradientLayout::Operands {
+ public:
+  explicit Operands(const Entry& entry) : entry_(entry) {}
+
+  void add(const Term& term, GradientForm form, std::span<const std::int64_t> rows) {
+    if (form != GradientForm::kAbsent) items_.push_back({term, form == GradientForm::kDense, rows});
+  }
+
+  [[nodiscard]] GradientForm form() const {
+    if (items_.empty()) return GradientForm::kAbsent;
+    return std::ranges::any_of(items_, &Item::dense) ? GradientForm::kDense : GradientForm::kSparse;
+  }
+
+  [[nodiscard]] bool wholly_dense() const {
+    return !items_.empty() && std::ranges::all_of(items_, &Item::dense);
+  }
+
+  /// The terms from element `begin` on. All must be dense.
+  [[nodiscard]] std::vector<Term> terms_from(std::size_t begin) const {
+    std::vector<Term> terms;
+    terms.reserve(items_.size());
+    for (const Item& item : items_) terms.push_back(advanced(item.term, begin));
+    return terms;
+  }
+
+  /// The rows that have a term.
+  [[nodiscard]] std::vector<std::int64_t> rows() const {
+    std::vector<std::int64_t> all;
+    if (form() == GradientForm::kDense) {
+      all.resize(entry_.parameter.rows);
+      std::iota(all.begin(), all.end(), 0);
+      return all;
+    }
+    for (const Item& item : items_) {
+      std::vector<std::int64_t> merged;
+      std::ranges::set_union(all, item.rows, std::back_inserter(merged));
+      all = std::move(merged);
+    }
+    return all;
+  }
+
+  /// Calls `action(row, terms)` for each of `rows`, which must be `rows()`.
+  template <class Action>
+  void for_each_row(std::span<const std::int64_t> rows, Action action) const {
+    std::vector<std::size_t> used(items_.size());
+    std::vector<Term> terms;
+    for (const std::int64_t row : rows) {
+      terms.clear();
+      for (std::size_t i = 0; i < items_.size(); ++i) {
+        const Item& item = items_[i];
+        if (!item.dense && (used[i] == item.rows.size() || item.rows[used[i]] != row)) continue;
+        // An engine's own sparse gradient is packed. A sum keeps each row in its place.
+        const std::size_t position = item.term.weight ? used[i] : static_cast<std::size_t>(row);
+        terms.push_back(advanced(item.term, position * entry_.parameter.row_size));
+        ++used[i];
+      }
+      action(static_cast<std::size_t>(row), terms);
+    }
+  }
+
+ private:
+  struct Item {
+    Term term;
+    bool dense;
+    std::span<const std::int64_t> rows;
+  };
+
+  [[nodiscard]] Term advanced(Term term, std::size_t elements) const {
+    term.data += elements * (term.weight ? entry_.kernels.gradient_size : entry_.kernels.sum_size);
+    return term;
+  }
+
+  const Entry& entry_;
+  std::vector<Item> items_;
+};
+
+GradientLayout::GradientLayout(std::span<const Parameter> parameters)
+    : size_bytes_(align_up(summary_offset(parameters.size()))) {
+  for (const Parameter& parameter : parameters) {
+    const Kernels kernels = kernels_for(parameter.dtype);
+    const std::size_t data_offset = size_bytes_ + align_up(parameter.rows * sizeof(std::int64_t));
+    entries_.push_back({parameter, kernels, size_bytes_, data_offset});
+    size_bytes_ = data_offset + align_up(parameter.rows * parameter.row_size * kernels.sum_size);
+    digest_ = mix(mix(mix(digest_ ^ static_cast<std::uint64_t>(parameter.dtype)) ^ parameter.rows) ^
+                  parameter.row_size);
+  }
+}
+
+GradientLayout::Operands GradientLayout::operands(std::span<const PartialSum> sums,
+                                                  std::size_t parameter) const {
+  const Entry& entry = entries_.at(parameter);
+  Operands operands(entry);
+  for (const PartialSum& sum : sums) {
+    const auto summary = read_at<Summary>(sum.bytes, summary_offset(parameter));
+    const auto* rows = reinterpret_cast<const std::int64_t*>(sum.bytes.data() + entry.rows_offset);
+    operands.add({sum.engine, sum.bytes.data() + entry.data_offset, std::nullopt}, summary.form,
+                 {rows, summary.sparse_rows});
+  }
+  return operands;
+}
+
+void GradientLayout::fold(std::span<const PartialSum> earlier, const WeightedGradients& latest,
+                          std::span<std::byte> out) const {
+  std::memcpy(out.data(), &digest_, sizeof digest_);
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const auto& [parameter, kernels, rows_offset, data_offset] = entries_[i];
+    Operands all = operands(earlier, i);
+    if (latest.weight != 0) {
+      const Gradient& gradient = latest.gradients[i];
+      check_rows(gradient, parameter);
+      all.add({latest.engine, static_cast<const std::byte*>(gradient.data), latest.weight},
+              gradient.form, gradient.rows);
+    }
+    Summary summary{all.form(), 0};
+    std::byte* data = out.data() + data_offset;
+    if (all.wholly_dense()) {
+      tree_sum(kernels, all.terms_from(0), parameter.rows * parameter.row_size, data);
+    } else {
+      const std::vector<std::int64_t> rows = all.rows();
+      const std::size_t row_size = parameter.row_size;
+      const Kernels& row_kernels = kernels;
+      all.for_each_row(rows, [&](std::size_t row, std::span<const Term> terms) {
+        tree_sum(row_kernels, terms, row_size, data + (row * row_size * row_kernels.sum_size));
+      });
+      if (summary.form == GradientForm::kSparse) {
+        summary.sparse_rows = rows.size();
+        std::ranges::copy(std::as_bytes(std::span(rows)), out.data() + rows_offset);
+      }
+    }
+    std::memcpy(&out[summary_offset(i)], &summary, sizeof summary);
+  }
+}
+
+void GradientLayout::check(std::span<const PartialSum> sums) const {
+  for (const PartialSum& sum : sums) {
+    if (sum.bytes.size() != size_bytes_ || read_at<std::uint64_t>(sum.bytes, 0) != digest_) {
+      throw UsageError(
+          "the workers do not train the same parameters. Freeze, unfreeze and add parameters on "
+          "every worker at the same step, outside the inner loop.");
+    }
+  }
+}
+
+void GradientLayout::reduce_slice(std::span<const PartialSum> sums, std::uint32_t index,
+                                  std::uint32_t count, std::span<std::byte> out) const {
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const Entry& entry = entries_[i];
+    const Operands all = operands(sums, i);
+    if (!all.wholly_dense()) continue;
+    const auto [begin, length] = slice_of(entry.parameter, index, count);
+    tree_sum(entry.kernels, all.terms_from(begin), length,
+             out.data() + entry.data_offset + (begin * entry.kernels.sum_size));
+  }
+}
+
+GradientForm GradientLayout::form(std::span<const PartialSum> sums, std::size_t parameter) const {
+  return operands(sums, parameter).form();
+}
+
+std::vector<std::int64_t> GradientLayout::rows(std::span<const PartialSum> sums,
+                                               std::size_t parameter) const {
+  return operands(sums, parameter).rows();
+}
+
+void GradientLayout::mean(std::span<const PartialSum> sums,
+                          std::span<const std::span<const std::byte>> slices, std::size_t parameter,
+                          double divisor, void* out) const {
+  const Operands all = operands(sums, parameter);
+  const Entry& entry = entries_[parameter];
+  auto* next = static_cast<std::byte*>(out);
+  const auto append = [&](std::span<const Term> terms, std::size_t count) {
+    tree_mean(entry.kernels, terms, count, divisor, next);
+    next += count * entry.kernels.gradient_size;
+  };
+  if (!all.wholly_dense()) {
+    all.for_each_row(all.rows(), [&](std::size_t /*row*/, std::span<const Term> terms) {
+      append(terms, entry.parameter.row_size);
+    });
+  } else if (slices.empty()) {
+    append(all.terms_from(0), entry.parameter.rows * entry.parameter.row_size);
+  } else {
+    for (std::size_t index = 0; index < slices.size(); ++index) {
+      const auto [begin, length] = slice_of(entry.parameter, index, slices.size());
+      const std::size_t offset = entry.data_offset + (begin * entry.kernels.sum_size);
+      const Term total{0, slices[index].data() + offset, std::nullopt};
+      append({&total, 1}, length);
+    }
+  }
+}
+
+}  // namespace ripstop

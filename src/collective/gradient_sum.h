@@ -1,0 +1,82 @@
+// A model's gradients, summed over subtrees of engines in shared buffers.
+//
+// Cost per worker and step, for N bytes of gradient, P partial sums and W workers: each engine
+// writes N once. Then either every worker reads P * N, or each reduces one slice (P * N / W) and
+// reads all the slices (N), which is the traffic of an ordinary all-reduce.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/elementwise.h"
+#include "ripstop/tensor.h"
+
+namespace ripstop {
+
+/// The weighted sum of the subtree that starts at `engine`, as `GradientLayout` arranges it.
+struct PartialSum {
+  std::uint32_t engine = 0;
+  std::span<const std::byte> bytes;
+};
+
+/// What one engine computed.
+struct WeightedGradients {
+  std::uint32_t engine = 0;
+  double weight = 0;                    ///< Zero leaves the engine out.
+  std::span<const Gradient> gradients;  ///< One for each parameter.
+};
+
+/// The arrangement of a partial sum: a digest of the layout; each parameter's form and number of
+/// sparse rows; then each parameter's row numbers and sums. Sparse rows lie where they would in a
+/// dense sum, so only the pages in use are ever touched.
+///
+/// Lists of partial sums are in ascending order of engine.
+class GradientLayout {
+ public:
+  explicit GradientLayout(std::span<const Parameter> parameters);
+
+  [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] std::size_t parameters() const { return entries_.size(); }
+
+  /// Writes the tree sum of `earlier` and `latest` to `out`, which may be the first of `earlier`.
+  void fold(std::span<const PartialSum> earlier, const WeightedGradients& latest,
+            std::span<std::byte> out) const;
+
+  /// Throws UsageError if a worker wrote one of `sums` with another layout.
+  void check(std::span<const PartialSum> sums) const;
+
+  /// Writes slice `index` of `count` of the tree sum of each wholly dense parameter to `out`.
+  void reduce_slice(std::span<const PartialSum> sums, std::uint32_t index, std::uint32_t count,
+                    std::span<std::byte> out) const;
+
+  /// Dense if any of `sums` is; else sparse if any is; else absent.
+  [[nodiscard]] GradientForm form(std::span<const PartialSum> sums, std::size_t parameter) const;
+
+  /// The rows of a sparse total, ascending.
+  [[nodiscard]] std::vector<std::int64_t> rows(std::span<const PartialSum> sums,
+                                               std::size_t parameter) const;
+
+  /// Writes the total over `divisor`: all rows if dense, else only `rows`. `slices` holds the
+  /// output of every `reduce_slice` in order, or is empty.
+  void mean(std::span<const PartialSum> sums, std::span<const std::span<const std::byte>> slices,
+            std::size_t parameter, double divisor, void* out) const;
+
+ private:
+  struct Entry {
+    Parameter parameter;
+    Kernels kernels;
+    std::size_t rows_offset;
+    std::size_t data_offset;
+  };
+  class Operands;
+
+  [[nodiscard]] Operands operands(std::span<const PartialSum> sums, std::size_t parameter) const;
+
+  std::vector<Entry> entries_;
+  std::uint64_t digest_ = 0;
+  std::size_t size_bytes_ = 0;
+};
+
+}  // namespace ripstop

@@ -1,0 +1,26 @@
+// Which worker computes which engines. No result depends on it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace ripstop {
+
+/// The engines [begin, end).
+struct EngineRange {
+  std::uint32_t begin = 0;
+  std::uint32_t end = 0;
+
+  [[nodiscard]] std::uint32_t size() const { return end - begin; }
+  [[nodiscard]] bool empty() const { return begin == end; }
+  bool operator==(const EngineRange&) const = default;
+};
+
+/// The part of `range` that falls to `rank` of `workers`. Parts are contiguous and differ by at
+/// most one engine; the longer ones come first, and those of spares are empty.
+EngineRange share_of(EngineRange range, std::uint32_t rank, std::uint32_t workers);
+
+/// Cuts `range` into the fewest whole subtrees of the fixed tree over `engines`.
+std::vector<EngineRange> subtrees_of(EngineRange range, std::uint32_t engines);
+
+}  // namespace ripstop
