@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.22)
+project(ripstop LANGUAGES CXX)
+
+option(RIPSTOP_BUILD_TESTS "Build the C++ tests" OFF)
+set(RIPSTOP_SANITIZERS "" CACHE STRING "The value of -fsanitize=, if any")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE_PROGRAM}")
+endif()
+
+if(RIPSTOP_SANITIZERS)
+  add_compile_options(-fsanitize=${RIPSTOP_SANITIZERS} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${RIPSTOP_SANITIZERS})
+endif()
+
+if(SKBUILD)
+  include(cmake/PythonBuildRequirements.cmake)
+endif()
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(fmt 9 CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(ripstop_core STATIC ${core_sources})
+target_include_directories(ripstop_core PUBLIC include src)
+target_compile_features(ripstop_core PUBLIC cxx_std_20)
+# A fused multiply-add rounds once instead of twice, so contraction would make the bits of a sum
+# depend on the instruction set. These come after the user's flags, and so overrule them.
+target_compile_options(ripstop_core PUBLIC -fno-fast-math -ffp-contract=off -fopenmp-simd
+                                           -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(ripstop_core PUBLIC Boost::headers fmt::fmt-header-only OpenSSL::Crypto
+                                          Threads::Threads)
+
+if(SKBUILD)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_core PRIVATE ripstop_core)
+  install(TARGETS _core LIBRARY DESTINATION ripstop)
+endif()
+
+if(RIPSTOP_BUILD_TESTS)
+  enable_testing()
+  find_package(GTest CONFIG REQUIRED)
+  include(GoogleTest)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(ripstop_tests ${test_sources})
+  target_link_libraries(ripstop_tests PRIVATE ripstop_core GTest::gmock_main)
+  # Optimising GoogleTest's macros takes longer than running them.
+  target_compile_options(ripstop_tests PRIVATE -O1)
+  gtest_discover_tests(ripstop_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
+endif()

@@ -1,0 +1,69 @@
+# Each target does all of its own set-up, into .venv and build/.
+
+JOBS ?= $(shell nproc)
+PRESETS ?= release asan tsan
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+CORE := $(shell find include src -name '*.h' -o -name '*.cpp')
+BINDINGS := $(wildcard python/bindings/*.h python/bindings/*.cpp)
+CPP_TESTS := $(wildcard tests/cpp/*.h tests/cpp/*.cpp)
+
+.PHONY: build demo test test-cpp test-python lint format bench clean cpp-packages
+.NOTPARALLEL:
+
+build: .venv/.installed
+
+demo: build
+	@scripts/setup.sh data
+	python examples/demo.py
+
+test: test-cpp test-python
+
+test-cpp: $(PRESETS:%=ctest-%)
+
+ctest-%: configure-%
+	cmake --build --preset $*
+	ctest --preset $* --parallel $(JOBS)
+
+configure-%: .venv/.ready cpp-packages
+	cmake --preset $* --log-level=WARNING
+
+test-python: build
+	pytest -n 2
+
+lint: build configure-release
+	clang-format --dry-run --Werror $(CORE) $(BINDINGS) $(CPP_TESTS)
+	ruff format --check
+	ruff check
+	mypy
+	echo $(filter %.cpp,$(CORE) $(CPP_TESTS)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/release
+	echo $(filter %.cpp,$(BINDINGS)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/python
+
+format: .venv/.ready
+	clang-format -i $(CORE) $(BINDINGS) $(CPP_TESTS)
+	ruff check --fix-only
+	ruff format
+
+bench: build
+	@scripts/setup.sh data
+	python benchmarks/step_time.py
+	python benchmarks/recovery.py
+
+clean:
+	rm -rf build .venv/.installed
+
+cpp-packages:
+	@scripts/setup.sh cpp
+
+.venv/.ready: pyproject.toml scripts/setup.sh
+	@scripts/setup.sh venv
+	@touch $@
+
+# The install is editable: a change to a Python file needs no build.
+.venv/.installed: .venv/.ready CMakeLists.txt $(wildcard cmake/*) $(CORE) $(BINDINGS)
+	@touch $@.started
+	uv pip install --python .venv --no-build-isolation --no-deps --reinstall-package ripstop \
+	  --config-setting build-dir=build/python --editable .
+	@mv $@.started $@

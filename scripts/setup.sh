@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# Installs what is missing for one make target. Run from the repository root.
+#
+#   setup.sh venv    a compiler and OpenSSL's headers; .venv with the dependencies and tools
+#   setup.sh cpp     what plain CMake and the C++ tests need
+#   setup.sh data    Fashion-MNIST, where apt has it
+set -euo pipefail
+
+python=${PYTHON:-python3}
+
+apt_get() {
+  local sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends "$@"
+}
+
+# Each argument is a package, or alternatives such as "a|b", of which the first on offer is taken.
+require_packages() {
+  local missing=() chosen=() choices package
+  if ! command -v apt-get >/dev/null; then
+    echo "There is no apt here. Going on in the hope that you have: $*" >&2
+    return
+  fi
+  for choices in "$@"; do
+    for package in ${choices//|/ }; do
+      [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] && continue 2
+    done
+    missing+=("$choices")
+  done
+  ((${#missing[@]})) || return 0
+
+  echo "Installing with apt: ${missing[*]}"
+  apt_get update || echo "Going on with the package lists at hand." >&2
+  for choices in "${missing[@]}"; do
+    for package in ${choices//|/ }; do
+      apt-get --simulate install "$package" &>/dev/null && break
+    done
+    chosen+=("$package")
+  done
+  apt_get install "${chosen[@]}"
+}
+
+python_can_build() {
+  "$python" -c 'import ensurepip, os, sysconfig
+os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null
+}
+
+set_up_venv() {
+  local packages=(g++ libssl-dev)
+  python_can_build || packages+=(ca-certificates python3-dev python3-venv)
+  require_packages "${packages[@]}"
+
+  if [[ ! -x .venv/bin/python ]]; then
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+      echo "Ripstop needs Python 3.11 or later, and $python is $("$python" -V)." >&2
+      echo "Name another: make PYTHON=python3.12" >&2
+      exit 1
+    fi
+    "$python" -m venv .venv
+  fi
+  [[ -x .venv/bin/uv ]] || .venv/bin/python -m pip install --quiet uv
+
+  # uv unpacks PyTorch many times faster than pip, but reads none of pip's settings, so pip takes
+  # over if it fails. Without bytecode, each new worker would spend seconds compiling PyTorch.
+  .venv/bin/uv pip install --python .venv --compile-bytecode -r pyproject.toml --group dev && return
+  .venv/bin/python -m pip install --quiet 'pip>=25.1'
+  .venv/bin/python -c 'import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' |
+    .venv/bin/python -m pip install --group dev -r /dev/stdin
+}
+
+case ${1:-} in
+  venv) set_up_venv ;;
+  cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
+  data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
+  *) echo "usage: $0 venv|cpp|data" >&2 && exit 2 ;;
+esac
