@@ -1,0 +1,49 @@
+"""Starting and stopping contenders, all under the same settings."""
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+WORKERS = 2
+TIMEOUT_S = 180
+
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # By default glibc returns large blocks to the kernel, and page faults on fresh gradients then
+    # decide the result. These make it keep what is freed.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+}
+
+
+def ripstop_run(folder: Path) -> list[str]:
+    """Return the arguments of `python -m` that run a script as a Ripstop job."""
+    return ["ripstop", "run", "-n", str(WORKERS), "--threads", "1", "--dir", str(folder)]
+
+
+@contextmanager
+def launch(arguments: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `python -m arguments` until the block ends. Show its output if the block fails."""
+    with log.open("wb") as output:
+        launcher = subprocess.Popen(
+            [sys.executable, "-m", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        yield launcher
+    except Exception as error:
+        error.add_note(f"The output of {arguments[0]} ends:\n{log.read_text()[-3000:]}")
+        raise
+    finally:
+        launcher.terminate()
+        try:
+            launcher.wait(timeout=40)
+        except subprocess.TimeoutExpired:
+            launcher.kill()
+            launcher.wait()
