@@ -1,0 +1,214 @@
+"""`Trainer` against the plain PyTorch loop that it stands for."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import zoo
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import ripstop
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+FIT = {"batch_size": 4, "epochs": 3, "shuffle": False}
+
+
+@pytest.fixture
+def model():
+    ripstop.seed(0)
+    return zoo.mlp()
+
+
+def make_trainer(model, **options):
+    return ripstop.Trainer(model, zoo.sgd(model), F.cross_entropy, engines=4, **options)
+
+
+def train_plainly(model, data, loss):
+    optimizer = zoo.sgd(model)
+    for batch in list(DataLoader(data, 16)) * 3:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch", "plateau"])
+def test_fit_equals_a_plain_loop_with_clipping_scheduler_and_validation(model, interval):
+    def build(model):
+        optimizer = zoo.sgd(model)
+        if interval == "plateau":
+            return optimizer, lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+        return optimizer, lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+    train_set, val_set, plain = zoo.points(), zoo.points(23), copy.deepcopy(model)
+    optimizer, scheduler = build(plain)
+    expected = []
+    for epoch in range(3):
+        total = 0
+        for x, y in DataLoader(train_set, 16):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(plain(x), y)
+            loss.backward()
+            total += loss.item() * len(x)
+            nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
+            optimizer.step()
+            if interval == "step":
+                scheduler.step()
+        x, y = val_set.tensors
+        val_loss = F.cross_entropy(plain(x), y).item()
+        if interval != "step":
+            scheduler.step(*[val_loss] * (interval == "plateau"))
+        row = {"epoch": epoch, "loss": total / 45, "val_loss": val_loss}
+        expected.append(row | {"val_accuracy": (plain(x).argmax(1) == y).float().mean().item()})
+
+    optimizer, scheduler = build(model)
+    trainer = ripstop.Trainer(
+        model,
+        optimizer,
+        F.cross_entropy,
+        engines=4,
+        scheduler=scheduler,
+        scheduler_interval="epoch" if interval == "epoch" else "step",
+        clip_norm=0.3,
+    )
+    history = trainer.fit(train_set, val_set, **FIT)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert history == trainer.history
+    for row, plain_row in zip(history, expected, strict=True):
+        assert {key: row[key] for key in plain_row} == pytest.approx(plain_row, rel=1e-5)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_micro_batches_are_weighted_by_their_tokens(explicit):
+    case, optimizer, _ = zoo.build("uneven_tokens")
+    expected = train_plainly(copy.deepcopy(case.model), case.data, case.loss)
+    trainer = ripstop.Trainer(
+        case.model,
+        optimizer,
+        lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
+        engines=4,
+        weight_fn=case.weight if explicit else None,
+    )
+    history = trainer.fit(case.data, case.data, **FIT)
+    torch.testing.assert_close(case.model.state_dict(), expected)
+    val_loss = case.loss(case.model, case.data.tensors).item()
+    assert history[-1]["val_loss"] == pytest.approx(val_loss, rel=1e-5)
+
+
+def test_a_model_that_computes_its_own_loss_gets_mappings(model):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = model
+
+        def forward(self, inputs, labels):
+            logits = self.net(inputs)
+            return SimpleNamespace(loss=F.cross_entropy(logits, labels), logits=logits)
+
+    data = zoo.points()
+    expected = train_plainly(copy.deepcopy(model), data, zoo.classify)
+    mappings = [{"inputs": x, "labels": y} for x, y in data]
+    ripstop.Trainer(Wrapper(), zoo.sgd(model), engines=4).fit(mappings, mappings, **FIT)
+    torch.testing.assert_close(model.state_dict(), expected)
+
+
+def test_regression_has_no_accuracy(model):
+    data = [(x, x[:3]) for x, _ in zoo.points()]
+    expected = train_plainly(copy.deepcopy(model), data, lambda m, b: F.mse_loss(m(b[0]), b[1]))
+    history = ripstop.Trainer(model, zoo.sgd(model), F.mse_loss, engines=4).fit(data, data, **FIT)
+    torch.testing.assert_close(model.state_dict(), expected)
+    assert history[0].keys() == {"epoch", "step", "loss", "val_loss"}
+
+
+def test_lbfgs_equals_plain_lbfgs(model):
+    data, plain = zoo.points(16, torch.float64), copy.deepcopy(model.double())
+    options = {"max_iter": 3, "line_search_fn": "strong_wolfe"}
+    optimizer = torch.optim.LBFGS(plain.parameters(), **options)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = zoo.classify(plain, data.tensors)
+        loss.backward()
+        return loss
+
+    for _ in range(3):
+        optimizer.step(closure)
+    lbfgs = torch.optim.LBFGS(model.parameters(), **options)
+    ripstop.Trainer(model, lbfgs, F.cross_entropy, engines=4).fit(data, **FIT)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_callbacks_run_in_order_and_can_stop_training(model):
+    calls = []
+
+    class Recorder(ripstop.Callback):
+        def on_step_end(self, trainer, step):
+            calls.append(step.index)
+
+        def on_eval_end(self, trainer, metrics):
+            calls.append("eval")
+
+        def on_epoch_end(self, trainer, epoch):
+            calls.append(f"epoch {epoch}")
+            if epoch == 1:
+                trainer.stop()
+
+        def on_train_end(self, trainer):
+            calls.append("end")
+
+    history = make_trainer(model, callbacks=[Recorder()]).fit(zoo.points(32), zoo.points(), **FIT)
+    assert calls == [0, 1, "eval", "epoch 0", 2, 3, "eval", "epoch 1", "end"]
+    assert len(history) == 2
+
+
+def test_the_best_model_is_kept_while_training_gets_worse(model):
+    snapshots = []
+
+    class Spoiler(ripstop.Callback):
+        def on_epoch_end(self, trainer, epoch):
+            snapshots.append(copy.deepcopy(model.state_dict()))
+            if epoch == 1:
+                model[2].weight.data *= -20
+
+    data = zoo.points()
+    trainer = make_trainer(model, callbacks=[Spoiler()], keep_best="loss")
+    history = trainer.fit(data, data, **FIT)
+    assert (trainer.best.epoch, trainer.best.value) == (1, history[1]["val_loss"])
+    torch.testing.assert_close(trainer.best.state_dict, snapshots[1], rtol=0, atol=0)
+
+
+def test_the_best_accuracy_is_the_highest(model):
+    trainer = make_trainer(model, keep_best="accuracy")
+    history = trainer.fit(zoo.points(), zoo.points(), **FIT)
+    assert trainer.best.value == max(row["val_accuracy"] for row in history)
+
+
+def test_nothing_is_kept_without_validation_or_when_not_asked_for(model):
+    for val_set, keep_best in [(None, "loss"), (zoo.points(), None)]:
+        trainer = make_trainer(model, keep_best=keep_best)
+        trainer.fit(zoo.points(), val_set, **FIT)
+        assert trainer.best is None
+
+
+def test_the_best_model_is_saved_beside_the_final_one(run_once):
+    run = run_once("fine-tune", "fine_tune.py", workers=1)
+    assert load_file(run.dir / "best.safetensors").keys() == run.weights().keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("scheduler_interval", "batch"), ("keep_best", "f1"), ("clip_norm", -1)]
+)
+def test_a_bad_option_is_named(model, name, value):
+    with pytest.raises(ripstop.UsageError, match=name):
+        make_trainer(model, **{name: value})
+
+
+def test_pairs_need_a_loss_function(model):
+    with pytest.raises(ripstop.UsageError, match="loss_fn"):
+        ripstop.Trainer(model, zoo.sgd(model), engines=4).fit(zoo.points(), **FIT)
