@@ -41,6 +41,10 @@ target_compile_features(ripstop_core PUBLIC cxx_std_20)
 # depend on the instruction set. These come after the user's flags, and so overrule them.
 target_compile_options(ripstop_core PUBLIC -fno-fast-math -ffp-contract=off -fopenmp-simd
                                            -Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 sees overlapping copies in `"text" + std::string`, where there are none.
+  target_compile_options(ripstop_core PUBLIC -Wno-restrict)
+endif()
 target_link_libraries(ripstop_core PUBLIC Boost::headers fmt::fmt-header-only OpenSSL::Crypto
                                           Threads::Threads)
 

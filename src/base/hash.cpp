@@ -15,14 +15,15 @@ namespace ripstop {
 
 std::uint64_t fast_hash(std::span<const std::byte> bytes) {
   // Independent lanes hide the latency of the multiplication. Each update is a bijection of its
-  // lane, so a change to any one word always changes the result.
+  // lane, so a change to any one word always changes the result. The second multiplication
+  // spreads a change in the top bit, which one bit of the next word could otherwise cancel.
   using Lanes = std::array<std::uint64_t, 8>;
   Lanes lanes{};
   const auto absorb = [&lanes](const std::byte* data, std::size_t size) {
     Lanes words{};
     std::memcpy(words.data(), data, size);
     for (std::size_t i = 0; i < lanes.size(); ++i) {
-      lanes[i] = std::rotl((lanes[i] ^ words[i]) * 0x9e3779b97f4a7c15, 29);
+      lanes[i] = std::rotl((lanes[i] ^ words[i]) * 0x9e3779b97f4a7c15, 29) * 0xbf58476d1ce4e5b9;
     }
   };
   std::size_t at = 0;

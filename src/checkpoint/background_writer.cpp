@@ -76,8 +76,9 @@ void BackgroundWriter::write_checkpoint(const Manifest& manifest) {
 
 void BackgroundWriter::save_as(std::filesystem::path path, Fd content, Done done) {
   const auto mapping = std::make_shared<Mapping>(content, Mapping::Access::kRead);
-  enqueue([this, path = std::move(path), mapping] { disk_.write_atomically(path, mapping->bytes()); },
-          std::move(done));
+  enqueue(
+      [this, path = std::move(path), mapping] { disk_.write_atomically(path, mapping->bytes()); },
+      std::move(done));
 }
 
 std::optional<std::string> BackgroundWriter::flush() {

@@ -149,7 +149,9 @@ std::string write_manifest(const Manifest& manifest) {
 Manifest read_manifest(std::string_view text) {
   const json::value root = parse_object(text);
   if (string_of(member(root, "format")) != kFormat) throw FormatError("it is no Ripstop manifest");
-  if (const std::uint64_t version = count_of(member(root, "version")); version > kVersion) {
+  const std::uint64_t version = count_of(member(root, "version"));
+  if (version == 0) throw FormatError("no checkpoint format has version 0");
+  if (version > kVersion) {
     throw StorageError(fmt::format(
         "it has checkpoint format {}, and this release reads up to {}. Upgrade Ripstop.", version,
         kVersion));

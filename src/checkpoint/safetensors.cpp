@@ -34,7 +34,8 @@ Tensor read_tensor(std::string_view name, const json::value& entry,
   const std::uint64_t begin = count_of(offsets[0]);
   const std::uint64_t end = count_of(offsets[1]);
   if (begin > end || end > data.size() || end - begin != tensor.bytes().size()) {
-    throw FormatError(fmt::format("the offsets of tensor {} fit neither its shape nor the file", name));
+    throw FormatError(
+        fmt::format("the offsets of tensor {} fit neither its shape nor the file", name));
   }
   tensor.data = data.data() + begin;
   return tensor;
@@ -44,7 +45,8 @@ Tensor read_tensor(std::string_view name, const json::value& entry,
 
 SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
   json::object metadata;
-  for (const Field& field : snapshot.fields) insert_once(metadata, field.name, json::string(field.value));
+  for (const Field& field : snapshot.fields)
+    insert_once(metadata, field.name, json::string(field.value));
   json::object header;
   header[kMetadata] = std::move(metadata);
   for (const Tensor& tensor : snapshot.tensors) {

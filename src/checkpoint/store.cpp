@@ -106,9 +106,9 @@ CheckpointStore::Recovery CheckpointStore::recover() {
     }
   }
   if (!recovery.manifest && !damaged.empty()) {
-    throw StorageError(fmt::format(
-        "no checkpoint is whole: {}.\nRestore {} from a copy, or give a new --dir.",
-        fmt::join(recovery.damage, "; "), directory_.string()));
+    throw StorageError(
+        fmt::format("no checkpoint is whole: {}.\nRestore {} from a copy, or give a new --dir.",
+                    fmt::join(recovery.damage, "; "), directory_.string()));
   }
   for (const CheckpointNumber number : damaged) {
     const auto set_aside = [this](const fs::path& path) {

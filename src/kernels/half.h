@@ -26,13 +26,19 @@ struct Float16 {
 
   static constexpr std::uint32_t kBiasGap = (127 - 15) << 23;
 
+  /// With `?:`, GCC moves the floating-point work into a branch and then cannot vectorise it.
+  static std::uint32_t blend(bool condition, std::uint32_t if_true, std::uint32_t if_false) {
+    const std::uint32_t mask = 0U - static_cast<std::uint32_t>(condition);
+    return (if_true & mask) | (if_false & ~mask);
+  }
+
   static float widen(Storage value) {
     const std::uint32_t magnitude = value & 0x7fffU;
     const auto subnormal =
         std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
     std::uint32_t bits = (magnitude << 13) + kBiasGap;
-    bits = magnitude < 0x0400 ? subnormal : bits;
-    bits = magnitude >= 0x7c00 ? (magnitude << 13) | 0x7f800000 : bits;
+    bits = blend(magnitude < 0x0400, subnormal, bits);
+    bits = blend(magnitude >= 0x7c00, (magnitude << 13) | 0x7f800000, bits);
     return std::bit_cast<float>(bits | ((value & 0x8000U) << 16));
   }
 
@@ -44,9 +50,9 @@ struct Float16 {
         std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
         std::bit_cast<std::uint32_t>(0.5F);
     std::uint32_t half = (magnitude - kBiasGap + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-    half = magnitude < std::bit_cast<std::uint32_t>(0x1p-14F) ? subnormal : half;
-    half = magnitude >= std::bit_cast<std::uint32_t>(65520.0F) ? 0x7c00 : half;
-    half = magnitude > 0x7f800000 ? 0x7e00 : half;
+    half = blend(magnitude < std::bit_cast<std::uint32_t>(0x1p-14F), subnormal, half);
+    half = blend(magnitude >= std::bit_cast<std::uint32_t>(65520.0F), 0x7c00, half);
+    half = blend(magnitude > 0x7f800000, 0x7e00, half);
     return static_cast<Storage>(half | ((bits >> 16) & 0x8000));
   }
 };
