@@ -23,6 +23,8 @@ if(RIPSTOP_SANITIZERS)
   add_compile_options(-fsanitize=${RIPSTOP_SANITIZERS} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${RIPSTOP_SANITIZERS})
+  # GCC warns that TSan ignores Asio's fences. That could only add reports, never hide one.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
 if(SKBUILD)

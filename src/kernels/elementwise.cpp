@@ -43,6 +43,7 @@ struct Loops {
     const auto* a = static_cast<const Sum*>(left);
     const auto* b = static_cast<const Sum*>(right);
     const auto total = static_cast<Sum>(divisor);
+    // NOLINTNEXTLINE(bugprone-branch-clone): the check does not look inside OpenMP loops.
     if (b == nullptr) {
 #pragma omp simd
       for (std::size_t i = 0; i < count; ++i) out[i] = Type::narrow(a[i] / total);

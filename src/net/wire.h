@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -68,7 +67,7 @@ class Reader {
   template <class T>
   void get(T& value) {
     if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
-      std::memcpy(&value, consume(sizeof value).data(), sizeof value);
+      consume(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else if constexpr (!std::is_empty_v<T>) {
       boost::pfr::for_each_field(value, [this](auto& field) { this->get(field); });
     }
