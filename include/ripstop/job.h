@@ -1,0 +1,148 @@
+// The step protocol, as one worker runs it.
+//
+//   job.begin_steps(options);
+//   while (job.next_step()) {
+//     job.begin_gradient(parameters);
+//     while (auto batch = job.next_batch()) job.submit(compute(*batch));
+//     for (size_t i = 0; i < parameters.size(); ++i) job.read_gradient(i, gradient[i]);
+//     update();
+//   }
+//
+// Any method that waits for other workers may throw Dismissed or JobFailed. Methods called out of
+// order throw UsageError. A Job belongs to one thread, except for `stop`.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ripstop/metric.h"
+#include "ripstop/state.h"
+#include "ripstop/tensor.h"
+#include "ripstop/worker.h"
+
+namespace ripstop {
+
+struct JobOptions {
+  std::uint32_t engines = 8;
+  std::uint64_t seed = 0;
+  std::uint64_t checkpoint_every = 0;  ///< In steps; 0 for the end of each epoch.
+  /// Where to count from, for a job that takes over from one whose run has ended.
+  std::uint64_t first_step = 0;
+  std::uint64_t first_epoch = 0;
+};
+
+/// A data set, as far as the core needs to know it.
+struct DataOptions {
+  std::uint64_t samples = 0;
+  std::uint64_t batch_size = 1;
+  /// A digest for each of `Job::fingerprint_batches`; empty for one that could not be loaded.
+  std::vector<std::string> fingerprint;
+};
+
+struct StepsOptions {
+  DataOptions data;
+  std::uint64_t epochs = 1;
+  bool shuffle = true;
+  bool drop_last = false;
+};
+
+struct Step {
+  std::uint64_t index = 0;
+  std::uint64_t epoch = 0;
+  bool ends_epoch = false;
+  std::uint64_t before_seed = 0;  ///< For the code before the micro-batches.
+  std::uint64_t update_seed = 0;  ///< For the code after them.
+};
+
+struct MicroBatch {
+  std::uint32_t engine = 0;  ///< In an evaluation, the number of the batch.
+  std::vector<std::uint64_t> samples;
+  std::uint64_t load_seed = 0;
+  std::uint64_t compute_seed = 0;
+};
+
+/// The result of one micro-batch. `Job::submit` copies what it needs.
+struct Contribution {
+  double weight = 0;                ///< Of the gradients; 0 leaves them out.
+  std::vector<Gradient> gradients;  ///< One for each parameter; none in an evaluation.
+  Metrics metrics;                  ///< A step's "loss" goes to the event log.
+  /// From engine 0 of a step, the model's buffers. In an evaluation, the tensors to gather.
+  std::vector<Tensor> tensors;
+};
+
+class Job {
+ public:
+  /// `worker` and `state` must outlive the job.
+  Job(Worker& worker, State& state, const JobOptions& options);
+  ~Job();
+
+  /// The single samples by which joiners and resumes recognise a data set.
+  static std::vector<MicroBatch> fingerprint_batches(std::uint64_t samples);
+
+  // Training
+
+  /// Waits until this worker may take part, and restores the state if it has to catch up. If the
+  /// call has ended already, `next_step` gives no step. Throws MismatchError.
+  void begin_steps(const StepsOptions& options);
+
+  /// The boundary, where checkpoints, hand-overs and leaving happen. None means that the call has
+  /// ended.
+  std::optional<Step> next_step();
+
+  /// Leaves the loop from within a step, which all workers must do. The state is copied now, but
+  /// saved only once `Worker::settle` confirms that no exception was the cause.
+  void leave_steps();
+
+  /// Ends the loop on all workers at the next boundary. Any thread may call it.
+  void stop();
+
+  /// Sets the text that goes on record when this call ends.
+  void set_result(std::string result);
+  /// That text, also for a call that had ended before this worker came.
+  [[nodiscard]] const std::string& result() const;
+
+  /// For the code that follows a call.
+  [[nodiscard]] std::uint64_t after_seed() const;
+  [[nodiscard]] std::uint64_t step_index() const;
+  [[nodiscard]] std::uint64_t epoch() const;
+
+  // Passes over micro-batches
+
+  /// Starts the step's gradient. Called again after the commit, it repeats the same micro-batches.
+  void begin_gradient(std::span<const Parameter> parameters);
+
+  /// Starts an evaluation, within a step or between calls. May restore the state.
+  void begin_evaluation(const DataOptions& data, bool gather);
+
+  /// This worker's next micro-batch, which `submit` must answer. None means that the pass is
+  /// committed.
+  std::optional<MicroBatch> next_batch();
+  void submit(const Contribution& contribution);
+
+  /// Up to `count` micro-batches that `next_batch` will give if the roster stays as it is.
+  [[nodiscard]] std::vector<MicroBatch> upcoming(std::size_t count) const;
+
+  // The committed pass, until the next one or the next boundary
+
+  [[nodiscard]] const Metrics& metrics() const;
+  /// Engine 0's buffers, or an evaluation's tensors joined along their first dimension.
+  [[nodiscard]] const std::vector<Tensor>& tensors() const;
+  [[nodiscard]] GradientForm gradient_form(std::size_t parameter) const;
+  [[nodiscard]] std::vector<std::int64_t> gradient_rows(std::size_t parameter) const;
+  /// Writes the whole batch's gradient: all rows if dense, and `gradient_rows` if sparse.
+  void read_gradient(std::size_t parameter, void* out) const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// Throws UsageError if an epoch would have no step.
+std::uint64_t steps_per_epoch(std::uint64_t samples, std::uint64_t batch_size,
+                              std::uint32_t engines, bool drop_last);
+
+}  // namespace ripstop

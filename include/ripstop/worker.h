@@ -1,0 +1,99 @@
+// A process's membership in a job.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ripstop/state.h"
+
+namespace ripstop {
+
+class Link;
+class Session;
+
+/// How a job ended.
+struct Outcome {
+  enum class Kind : std::uint8_t { kFinished, kStopped, kFailed };
+  Kind kind = Kind::kFinished;
+  std::string message;
+};
+
+/// Why a worker's program cannot go on.
+struct Fault {
+  enum class Kind : std::uint8_t {
+    kException,  ///< Retried once elsewhere if it happened in a micro-batch.
+    kMismatch,   ///< A MismatchError: this worker is refused, and not replaced.
+    kExit,       ///< The program chose to end with an error.
+  };
+  Kind kind = Kind::kException;
+  std::string summary;  ///< One line.
+  std::string details;  ///< A traceback, say.
+};
+
+/// One per process, shared by its `Job`s, which it must outlive. Only `is_leader`, `leave` and
+/// `request_stop` may be called while another thread is in a method of it or of a `Job`.
+class Worker {
+ public:
+  /// Receives each line of events.jsonl, on another thread.
+  using EventHandler = std::function<void(std::string_view)>;
+
+  /// Connects to the agent that started this process. Returns null if none did.
+  static std::unique_ptr<Worker> from_agent();
+
+  /// Runs a job whose only worker is this process. It resumes `directory` if that holds a
+  /// checkpoint. Throws StorageError.
+  static std::unique_ptr<Worker> standalone(const std::filesystem::path& directory,
+                                            EventHandler on_event = {});
+
+  /// For tests, which bring their own link.
+  explicit Worker(std::unique_ptr<Link> link);
+  ~Worker();
+
+  /// The seed that all of the job's processes start from.
+  [[nodiscard]] std::uint64_t seed() const;
+
+  /// The job's threads per worker, if they are decided.
+  [[nodiscard]] std::optional<std::uint32_t> threads() const;
+
+  /// The job's threads per worker. The first call decides them unless something has.
+  std::uint32_t threads_for(std::uint32_t engines);
+
+  /// States the software and hardware that decide the bits. Call it before training.
+  void set_environment(std::vector<Field> environment);
+
+  /// True on one live worker, and never on one that is catching up.
+  bool is_leader();
+
+  /// Leaves the job at the next boundary. Async-signal-safe.
+  void leave() noexcept;
+
+  /// Asks the whole job to save a checkpoint and stop at its next boundary.
+  void request_stop(const std::string& cause);
+
+  /// Writes `name`.safetensors into the run folder, atomically and in the background.
+  void export_tensors(const std::string& name, const Snapshot& snapshot);
+
+  /// Whether it is in the first gradient of a step, so that `fail` has use for a state.
+  [[nodiscard]] bool can_save_on_fault() const;
+
+  /// Confirms that a loop which `Job::leave_steps` left was left on purpose. `finish` and the next
+  /// call do so too.
+  void settle();
+
+  /// Each of these is the last call on a worker. A standalone one waits for all files to be
+  /// written and returns the outcome. `last_good` is the state as it was at the last boundary.
+  std::optional<Outcome> finish();
+  std::optional<Outcome> fail(const Fault& fault, const Snapshot* last_good = nullptr);
+
+ private:
+  friend class Job;
+  std::unique_ptr<Session> session_;
+};
+
+}  // namespace ripstop

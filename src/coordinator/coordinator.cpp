@@ -1,0 +1,211 @@
+#include "coordinator/coordinator.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include "base/overloaded.h"
+
+namespace ripstop {
+namespace {
+
+double seconds(Millis duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+std::string describe(Exit exit) {
+  if (exit.signal == 0) return fmt::format("exited with status {}", exit.code);
+  const char* name = ::sigabbrev_np(exit.signal);
+  return name != nullptr ? fmt::format("was killed by SIG{}", name)
+                         : fmt::format("was killed by signal {}", exit.signal);
+}
+
+std::string_view state_of(const Seat& seat) {
+  if (seat.stage == Stage::kStarting) return "starting";
+  return seat.joined ? "training" : "waiting";
+}
+
+}  // namespace
+
+Coordinator::Coordinator(RunSettings settings, Manifest manifest)
+    : settings_(std::move(settings)), ledger_(std::move(manifest)), resuming_(!ledger_.empty()) {
+  cursor_.step = ledger_.manifest().step();
+  scale(settings_.workers);
+}
+
+void Coordinator::started(WorkerId worker, int pid) {
+  if (concluded_ || !roster_.seats().contains(worker)) {
+    effects_.emplace_back(Kill{worker, true});
+    return;
+  }
+  roster_.at(worker).pid = pid;
+  // Ten heartbeats fit into the eviction time. They also carry the wish to leave.
+  const Millis heartbeat =
+      std::clamp(settings_.evict_after.value_or(Millis::max()) / 10, Millis(1), Millis(250));
+  send(worker, Welcome{.worker = worker,
+                       .leader = roster_.leader() == worker,
+                       .seed = ledger_.manifest().seed,
+                       .threads = ledger_.manifest().threads,
+                       .heartbeat_ms = static_cast<std::uint32_t>(heartbeat.count()),
+                       .wants_progress = settings_.step_timeout.has_value()});
+}
+
+void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
+  if (concluded_ || !roster_.seats().contains(worker)) return;
+  Seat& seat = roster_.at(worker);
+  seat.silent_for = {};
+  if (std::holds_alternative<Heartbeat>(message) || seat.stage == Stage::kExiting) return;
+  std::visit(Overloaded{
+                 [&](const Enter& entry) { handle(worker, entry); },
+                 [&](const Arrive& arrival) { handle(worker, arrival); },
+                 [&](const Failed& failed) { handle(worker, failed); },
+                 [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
+                 [&](const Captured& captured) { barrier_.state = captured.state; },
+                 [&](const Computed& computed) {
+                   round_.value().receive(worker, computed);
+                   seat.busy_for = Millis(0);
+                 },
+                 [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
+                 [&](const Progress& progress) {
+                   seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
+                 },
+                 [&](const StopCall&) { halting_ = ledger_.training(); },
+                 [&](const StopJob& request) { stop(request.cause); },
+                 [&](const Leave&) { seat.leaving = "signal"; },
+                 [&](const Finished&) { finish_script(worker); },
+                 [](const auto& /*for the server*/) {},
+             },
+             message);
+  advance();
+}
+
+void Coordinator::handle(WorkerId worker, const Enter& entry) {
+  const bool opens = entry.call == ledger_.current() && !ledger_.open();
+  const Ledger::Verdict verdict = ledger_.enter(entry, resuming_);
+  for (const std::string& warning : verdict.warnings) warn(warning);
+  Seat& seat = roster_.at(worker);
+  if (verdict.mismatch && seat.joined) {
+    fail(fmt::format("worker {} does not agree with the job: {}.", worker, *verdict.mismatch));
+    return;
+  }
+  if (verdict.mismatch) {
+    refuse(worker, *verdict.mismatch);
+    return;
+  }
+  if (opens) first_state_shared_ = !ledger_.starts_job();
+  seat.call = entry.call;
+  if (seat.stage == Stage::kMember) {
+    send(worker, Admit{});
+  } else {
+    seat.stage = Stage::kWaiting;
+  }
+}
+
+void Coordinator::handle(WorkerId worker, const Arrive& arrival) {
+  resuming_ = false;
+  roster_.join(worker);
+  Seat& seat = roster_.at(worker);
+  seat.request = arrival.request;
+  seat.busy_for.reset();
+}
+
+void Coordinator::exited(WorkerId worker, Exit exit) {
+  if (concluded_ || !roster_.seats().contains(worker)) return;
+  const bool clean = exit.signal == 0 && exit.code == 0;
+  // A script may end by _exit(0), without a word.
+  if (roster_.at(worker).stage != Stage::kExiting && clean && !ledger_.open()) {
+    finish_script(worker);
+  }
+  if (roster_.at(worker).stage == Stage::kExiting) {
+    remove(worker);
+  } else {
+    lose(worker, "died", describe(exit), exit.signal != 0);
+  }
+  advance();
+}
+
+void Coordinator::saved() {
+  --saves_running_;
+  advance();
+}
+
+void Coordinator::tick(Millis elapsed) {
+  if (concluded_) return;
+  since_checkpoint_ += elapsed;
+  const bool gathering = roster_.members().empty() && !roster_.in(Stage::kWaiting).empty();
+  gathering_for_ = gathering ? gathering_for_ + elapsed : Millis(0);
+
+  std::vector<std::tuple<WorkerId, std::string_view, std::string>> evicted;
+  for (auto& [worker, seat] : roster_.seats()) {
+    if (seat.pid != 0) seat.silent_for += elapsed;
+    // One that waits for the others' engines is not stuck.
+    if (seat.busy_for && (!round_ || round_->owes(worker))) *seat.busy_for += elapsed;
+    if (settings_.evict_after && seat.silent_for > *settings_.evict_after) {
+      evicted.emplace_back(worker, "frozen",
+                           fmt::format("was silent for {} s (--evict-after) and was evicted",
+                                       seconds(*settings_.evict_after)));
+    } else if (settings_.step_timeout && seat.busy_for > settings_.step_timeout) {
+      evicted.emplace_back(worker, "stuck",
+                           fmt::format("was stuck for {} s (--step-timeout) and was evicted",
+                                       seconds(*settings_.step_timeout)));
+    }
+  }
+  for (const auto& [worker, cause, message] : evicted) {
+    effects_.emplace_back(Kill{worker, true});
+    if (roster_.at(worker).stage == Stage::kExiting) {
+      remove(worker);
+    } else {
+      lose(worker, cause, message, true);
+    }
+    if (concluded_) return;
+  }
+  advance();
+}
+
+void Coordinator::scale(std::uint32_t workers) {
+  roster_.set_target(workers);
+  advance();
+}
+
+void Coordinator::stop(std::string cause) {
+  if (!stopping_) stopping_ = std::move(cause);
+  advance();
+}
+
+void Coordinator::abort(Outcome outcome) {
+  if (!std::exchange(concluded_, true)) effects_.emplace_back(Conclude{std::move(outcome)});
+}
+
+void Coordinator::fail(std::string message) {
+  abort({Outcome::Kind::kFailed, std::move(message)});
+}
+
+void Coordinator::send(WorkerId worker, ToWorker message) {
+  effects_.emplace_back(Send{worker, std::move(message)});
+}
+
+void Coordinator::warn(const std::string& message) {
+  effects_.emplace_back(Event{"warning", {{"message", message}}});
+}
+
+json::object Coordinator::status() const {
+  json::array workers;
+  for (const auto& [worker, seat] : roster_.seats()) {
+    if (seat.pid == 0 || seat.stage == Stage::kExiting) continue;
+    workers.emplace_back(json::object{{"worker", worker},
+                                      {"pid", seat.pid},
+                                      {"state", state_of(seat)},
+                                      {"leader", roster_.leader() == worker},
+                                      {"engines", seat.engines}});
+  }
+  return {{"state", "running"},
+          {"step", cursor_.step},
+          {"epoch", cursor_.epoch},
+          {"loss", loss_},
+          {"generation", roster_.generation()},
+          {"target_workers", roster_.target()},
+          {"workers", std::move(workers)}};
+}
+
+}  // namespace ripstop

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "coordinator/effects.h"
+#include "coordinator/ledger.h"
+#include "coordinator/roster.h"
+#include "coordinator/round.h"
+#include "coordinator/settings.h"
+
+namespace ripstop {
+
+/// How a worker's process ended.
+struct Exit {
+  int signal = 0;  ///< 0 if it exited by itself, with `code`.
+  int code = 0;
+};
+
+/// The job's state machine. It does no I/O and reads no clock: messages and elapsed time go in,
+/// and `take_effects` gives what is to be done about them.
+///
+/// Members move in lockstep through barriers, and each barrier leads to a boundary, a round or the
+/// end of a call. Every input only records a fact; `advance` then does whatever has become
+/// possible. That is why a worker may be lost between any two inputs.
+///
+/// coordinator.cpp has the inputs, barriers.cpp the way forward, and departures.cpp the losses.
+class Coordinator {
+ public:
+  /// `manifest` is the checkpoint to resume, or an empty one. Either way it has the run's seed and
+  /// threads, and the highest checkpoint number in use.
+  Coordinator(RunSettings settings, Manifest manifest);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+
+  /// The process asked for by Spawn exists, and can be sent messages.
+  void started(WorkerId worker, int pid);
+  void receive(WorkerId worker, const ToCoordinator& message);
+  /// Comes after the last of that worker's messages.
+  void exited(WorkerId worker, Exit exit);
+  /// A Save has ended, well or not.
+  void saved();
+  void tick(Millis elapsed);
+  void scale(std::uint32_t workers);
+  /// Saves a checkpoint at the next boundary, and concludes.
+  void stop(std::string cause);
+  /// Concludes now.
+  void abort(Outcome outcome);
+
+  [[nodiscard]] Effects take_effects() { return std::exchange(effects_, {}); }
+  [[nodiscard]] json::object status() const;
+
+ private:
+  /// What has been done at the barrier where all members now wait.
+  struct Barrier {
+    std::optional<WorkerId> donor;
+    std::optional<BufferId> state;
+    std::map<WorkerId, std::optional<std::vector<Digest>>> digests;
+    bool audited = false;
+  };
+  /// A boundary's call and step.
+  using Position = std::pair<std::uint32_t, std::uint64_t>;
+
+  void handle(WorkerId worker, const Enter& entry);
+  void handle(WorkerId worker, const Arrive& arrival);
+  void send(WorkerId worker, ToWorker message);
+  void warn(const std::string& message);
+  void fail(std::string message);
+
+  void advance();
+  void staff();
+  void skip_finished_calls();
+  void skip(WorkerId worker);
+  void regroup();
+  [[nodiscard]] std::vector<WorkerId> waiting_at(std::uint32_t call) const;
+  void cross_barrier(const std::vector<WorkerId>& members);
+  void cross_boundary(const Request& request);
+  bool share_first_state(const Cursor& cursor);
+  bool checkpoint_if_due(const Request& request);
+  bool admit_joiners(const Cursor& cursor);
+  void end_call(const Request& request);
+  void commit(const Request& request, const Commit& commit);
+  bool audit(const Cursor& cursor);
+  std::optional<BufferId> capture();
+  void save(const Manifest& manifest, BufferId content);
+  void release_barrier();
+
+  void handle(WorkerId worker, const Failed& failed);
+  void fail_engine(WorkerId worker, const Failed& failed, const Request& request);
+  void refuse(WorkerId worker, const std::string& mismatch);
+  void finish_script(WorkerId worker);
+  void dismiss(WorkerId worker);
+  void lose(WorkerId worker, std::string_view cause, const std::string& message, bool by_signal);
+  void remove(WorkerId worker);
+  void roll_back();
+  void conclude_if_over();
+
+  RunSettings settings_;
+  Effects effects_;
+  Ledger ledger_;
+  Roster roster_{effects_};
+  Barrier barrier_;
+  std::optional<Round> round_;
+
+  bool resuming_;                   // From a checkpoint, and no worker has arrived yet.
+  bool first_state_shared_ = true;  // All members began this Job with one worker's state.
+  bool halting_ = false;            // A worker has asked to end this call.
+  std::optional<std::string> stopping_;
+  bool leader_finished_ = false;
+  bool concluded_ = false;
+
+  Cursor cursor_;  // The next step to commit.
+  Metrics metrics_;
+  json::value loss_;
+  Millis gathering_for_{0};
+  Millis since_checkpoint_{0};
+  std::uint32_t saves_running_ = 0;
+
+  Position furthest_{0, 0};
+  bool replaying_ = false;
+  bool handed_off_ = false;     // The last member saved the state as it went.
+  std::uint32_t setbacks_ = 0;  // Members lost since `furthest_` last rose.
+  std::string last_trouble_;
+  std::set<std::tuple<Position, Purpose, std::uint32_t>> failed_engines_;
+};
+
+}  // namespace ripstop

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+#include "collective/buffer.h"
+#include "coordinator/messages.h"
+
+namespace ripstop {
+
+/// All the I/O that a worker does. The simulator runs the same protocol over links of its own.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  [[nodiscard]] virtual const Welcome& welcome() const = 0;
+
+  /// Any thread may call it.
+  virtual void send(const ToCoordinator& message) = 0;
+
+  /// Blocks for the next message. Lead, Lend and Revoke stay inside the link.
+  virtual ToWorker receive() = 0;
+
+  /// Follows the latest Lead that has arrived. Any thread may call it.
+  virtual bool is_leader() = 0;
+
+  /// Sends Leave before the next message. Async-signal-safe.
+  virtual void leave() noexcept = 0;
+
+  /// A zeroed buffer that messages may name. Once dropped, it stays readable for the others until
+  /// the coordinator's next Sweep.
+  virtual std::shared_ptr<const Buffer> allocate(std::size_t size) = 0;
+
+  /// A buffer that the last message received has named, to read.
+  virtual std::shared_ptr<const Buffer> open(BufferId id) = 0;
+
+  /// Follows the worker's last message. Returns the job's outcome if it ends with this worker.
+  virtual std::optional<Outcome> close() { return std::nullopt; }
+};
+
+}  // namespace ripstop

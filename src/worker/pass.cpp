@@ -1,0 +1,152 @@
+#include "worker/pass.h"
+
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "checkpoint/safetensors.h"
+#include "ripstop/errors.h"
+
+namespace ripstop {
+
+Pass::Pass(Session& session, const Plan& plan, GradientMemory* memory)
+    : session_(session), memory_(memory), subtrees_(plan.subtrees.begin(), plan.subtrees.end()) {}
+
+const Buffer& Pass::hold(std::shared_ptr<const Buffer> buffer) {
+  return *held_.emplace_back(std::move(buffer));
+}
+
+std::optional<std::uint32_t> Pass::next_engine() {
+  if (computing_) throw UsageError("the previous micro-batch has not been submitted");
+  while (subtrees_.empty() && !commit_) {
+    ToWorker message = session_.receive();
+    if (const auto* plan = std::get_if<Plan>(&message)) {
+      subtrees_.assign(plan->subtrees.begin(), plan->subtrees.end());
+    } else if (const auto* order = std::get_if<Reduce>(&message)) {
+      reduce(*order);
+    } else {
+      accept(std::get<Commit>(std::move(message)));
+    }
+  }
+  if (commit_) return std::nullopt;
+  computing_ = true;
+  return subtrees_.front().begin + static_cast<std::uint32_t>(piece_.reports.size());
+}
+
+std::vector<std::uint32_t> Pass::queued(std::size_t count) const {
+  std::vector<std::uint32_t> engines;
+  auto begun = static_cast<std::uint32_t>(piece_.reports.size()) + (computing_ ? 1 : 0);
+  for (const EngineRange& subtree : subtrees_) {
+    for (std::uint32_t engine = subtree.begin + std::exchange(begun, 0); engine < subtree.end; ++engine) {
+      if (engines.size() == count) return engines;
+      engines.push_back(engine);
+    }
+  }
+  return engines;
+}
+
+void Pass::submit(const Contribution& contribution) {
+  if (!computing_) throw UsageError("there is no micro-batch to submit");
+  if (!std::isfinite(contribution.weight) || contribution.weight < 0) {
+    throw UsageError(fmt::format("a micro-batch's weight must be finite and at least 0, but is {}.",
+                                 contribution.weight));
+  }
+  const EngineRange subtree = subtrees_.front();
+  const std::uint32_t engine = subtree.begin + static_cast<std::uint32_t>(piece_.reports.size());
+  if (evaluates()) {
+    gathered_.append(contribution.tensors);
+  } else {
+    fold(engine, contribution);
+    if (engine == 0 && !contribution.tensors.empty()) {
+      const Snapshot buffers{contribution.tensors, {}};
+      const SafetensorsWriter writer(buffers);
+      const Buffer& out = hold(memory_->model_buffers.take(writer.size_bytes()));
+      writer.write(out.bytes);
+      piece_.piece.tensors = out.id;
+    }
+  }
+  piece_.reports.push_back({contribution.weight, contribution.metrics});
+  computing_ = false;
+  if (engine + 1 == subtree.end) {
+    publish_piece();
+  } else if (session_.link().welcome().wants_progress) {
+    session_.link().send(Progress{});
+  }
+}
+
+void Pass::fold(std::uint32_t engine, const Contribution& contribution) {
+  const GradientLayout& layout = memory_->layout;
+  if (contribution.weight != 0 && contribution.gradients.size() != layout.parameters()) {
+    throw UsageError(fmt::format("a micro-batch has {} gradients for {} parameters",
+                                 contribution.gradients.size(), layout.parameters()));
+  }
+  // As in a binary counter, each trailing one of the engine's place completes a level of the tree.
+  // The last engine completes all, because the tree's right edge may be ragged.
+  const EngineRange subtree = subtrees_.front();
+  const auto completed = engine + 1 == subtree.end
+                             ? pending_.size()
+                             : static_cast<std::size_t>(std::countr_one(engine - subtree.begin));
+  const std::size_t target = pending_.size() - completed;
+  std::vector<PartialSum> earlier;
+  for (const Pending& sum : std::span(pending_).subspan(target)) {
+    earlier.push_back({sum.engine, sum.buffer->bytes});
+  }
+  if (completed == 0) pending_.push_back({engine, memory_->sums.take(layout.size_bytes())});
+  layout.fold(earlier, {engine, contribution.weight, contribution.gradients},
+              pending_[target].buffer->bytes);
+  pending_.resize(target + 1);
+}
+
+void Pass::publish_piece() {
+  piece_.piece.engines = subtrees_.front();
+  subtrees_.pop_front();
+  if (!pending_.empty()) piece_.piece.sum = hold(std::exchange(pending_, {}).front().buffer).id;
+  if (!gathered_.tensors().empty()) {
+    piece_.piece.tensors = hold(publish(session_.link(), {gathered_.tensors(), {}})).id;
+    gathered_ = {};
+  }
+  session_.link().send(std::exchange(piece_, {}));
+}
+
+void Pass::open_sums(const std::vector<Piece>& pieces) {
+  if (!sums_.empty()) return;
+  for (const Piece& piece : pieces) {
+    sums_.push_back({piece.engines.begin, hold(session_.link().open(piece.sum.value())).bytes});
+  }
+  memory_->layout.check(sums_);
+}
+
+void Pass::reduce(const Reduce& order) {
+  open_sums(order.pieces);
+  if (reduced_ == nullptr) reduced_ = &hold(memory_->sums.take(memory_->layout.size_bytes()));
+  memory_->layout.reduce_slice(sums_, order.slice, order.slices, reduced_->bytes);
+  session_.link().send(Reduced{order.slice, reduced_->id});
+}
+
+void Pass::accept(Commit commit) {
+  Link& link = session_.link();
+  if (!evaluates()) open_sums(commit.pieces);
+  for (const BufferId slice : commit.slices) slices_.emplace_back(hold(link.open(slice)).bytes);
+  for (const Piece& piece : commit.pieces) {
+    if (!piece.tensors) continue;
+    Snapshot part = read_safetensors(hold(link.open(*piece.tensors)).bytes);
+    if (evaluates()) {
+      gathered_.append(part.tensors);
+    } else {
+      model_buffers_ = std::move(part.tensors);
+    }
+  }
+  commit_ = std::move(commit);
+}
+
+const std::vector<Tensor>& Pass::tensors() const {
+  return evaluates() ? gathered_.tensors() : model_buffers_;
+}
+
+void Pass::read_gradient(std::size_t parameter, void* out) const {
+  memory_->layout.mean(sums_, slices_, parameter, commit().weight, out);
+}
+
+}  // namespace ripstop

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ripstop/state.h"
+#include "worker/link.h"
+
+namespace ripstop {
+
+/// Writes a snapshot into a new shared buffer, as safetensors.
+std::shared_ptr<const Buffer> publish(Link& link, const Snapshot& snapshot);
+
+/// A worker's conversation with the coordinator outside of passes. It numbers the script's calls,
+/// and answers what is asked at barriers.
+class Session {
+ public:
+  /// What the worker is doing, for the report if it fails.
+  struct Activity {
+    std::string place = "outside the training loop";
+    std::optional<std::uint32_t> engine;
+    std::vector<std::uint64_t> samples;
+    bool first_gradient = false;
+  };
+
+  explicit Session(std::unique_ptr<Link> link);
+
+  [[nodiscard]] Link& link() const { return *link_; }
+  std::uint32_t next_job_number() { return jobs_++; }
+
+  /// The next message. Throws Dismissed or JobFailed in place of returning Dismiss.
+  ToWorker receive();
+
+  /// Announces the script's next call.
+  std::variant<Skip, Admit> enter(CallSpec spec);
+
+  /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt
+  /// or Plan.
+  ToWorker arrive(const Request& request, State& state);
+
+  /// Restores `state` from a buffer that the last message has named.
+  void restore(BufferId buffer, State& state);
+
+  /// Arrives at the end of the call.
+  void end_call(const Request& request, State& state);
+
+  /// Copies `state` now, and leaves `end_call` to `settle`.
+  void end_call_later(const Request& request, State& state);
+  void settle();
+
+  void finish();
+  void fail(const Fault& fault, const Snapshot* last_good);
+
+  Activity activity;
+  std::optional<std::uint32_t> threads;
+  std::vector<Field> environment;
+
+ private:
+  struct Parting {
+    Request request;
+    std::shared_ptr<const Buffer> state;
+  };
+
+  std::unique_ptr<Link> link_;
+  std::uint32_t calls_ = 0;
+  std::uint32_t jobs_ = 0;
+  bool in_call_ = false;
+  std::optional<Parting> parting_;
+  std::optional<Outcome> dismissal_;
+};
+
+/// A state that is fixed: it can be captured, but not restored.
+class FixedState : public State {
+ public:
+  explicit FixedState(Snapshot snapshot) : snapshot_(std::move(snapshot)) {}
+  Snapshot capture() override { return snapshot_; }
+  void restore(const Snapshot& snapshot) override;
+
+ private:
+  Snapshot snapshot_;
+};
+
+}  // namespace ripstop

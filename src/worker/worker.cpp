@@ -1,0 +1,77 @@
+#include "ripstop/worker.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "worker/session.h"
+
+namespace ripstop {
+namespace {
+
+std::uint32_t usable_cores() {
+  cpu_set_t cores;
+  if (::sched_getaffinity(0, sizeof cores, &cores) < 0) return 1;
+  return static_cast<std::uint32_t>(CPU_COUNT(&cores));
+}
+
+}  // namespace
+
+Worker::Worker(std::unique_ptr<Link> link) : session_(std::make_unique<Session>(std::move(link))) {}
+
+Worker::~Worker() = default;
+
+std::uint64_t Worker::seed() const {
+  return session_->link().welcome().seed;
+}
+
+std::optional<std::uint32_t> Worker::threads() const {
+  return session_->threads;
+}
+
+std::uint32_t Worker::threads_for(std::uint32_t engines) {
+  std::optional<std::uint32_t>& threads = session_->threads;
+  if (!threads) threads = std::max(1U, usable_cores() / std::max(1U, engines));
+  return *threads;
+}
+
+void Worker::set_environment(std::vector<Field> environment) {
+  session_->environment = std::move(environment);
+}
+
+bool Worker::is_leader() {
+  return session_->link().is_leader();
+}
+
+void Worker::leave() noexcept {
+  session_->link().leave();
+}
+
+void Worker::request_stop(const std::string& cause) {
+  session_->link().send(StopJob{cause});
+}
+
+void Worker::export_tensors(const std::string& name, const Snapshot& snapshot) {
+  const auto buffer = publish(session_->link(), snapshot);
+  session_->link().send(Export{name, buffer->id});
+}
+
+bool Worker::can_save_on_fault() const {
+  return session_->activity.first_gradient;
+}
+
+void Worker::settle() {
+  session_->settle();
+}
+
+std::optional<Outcome> Worker::finish() {
+  session_->finish();
+  return session_->link().close();
+}
+
+std::optional<Outcome> Worker::fail(const Fault& fault, const Snapshot* last_good) {
+  session_->fail(fault, last_good);
+  return session_->link().close();
+}
+
+}  // namespace ripstop
