@@ -48,7 +48,8 @@ void Coordinator::fail_engine(WorkerId worker, const Failed& failed, const Reque
                       failed.fault));
     return;
   }
-  last_trouble_ = with_details(fmt::format("worker {} failed {}", worker, failed.place), failed.fault);
+  last_trouble_ =
+      with_details(fmt::format("worker {} failed {}", worker, failed.place), failed.fault);
   roster_.log_departure(worker, "exception",
                         fmt::format("failed {}: {}", failed.place, failed.fault.summary),
                         failed.fault.details);
@@ -140,7 +141,8 @@ void Coordinator::roll_back() {
   const std::uint64_t from = cursor_.step;
   cursor_ = open->file ? open->cursor : ledger_.start();
   if (!handed_off_) {
-    effects_.emplace_back(Event{"rollback", {{"step", cursor_.step}, {"from_step", from}}});
+    effects_.emplace_back(Event{
+        "rollback", {{"step", cursor_.step}, {"from_step", from}, {"call", ledger_.current()}}});
   }
 }
 

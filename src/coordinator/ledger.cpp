@@ -39,8 +39,9 @@ std::string explain(const Difference& difference) {
 }
 
 bool same_data(const CallSpec& recorded, const CallSpec& asked) {
-  return std::ranges::equal(recorded.fingerprint, asked.fingerprint,
-                            [](const auto& a, const auto& b) { return a.empty() || b.empty() || a == b; });
+  return std::ranges::equal(
+      recorded.fingerprint, asked.fingerprint,
+      [](const auto& a, const auto& b) { return a.empty() || b.empty() || a == b; });
 }
 
 std::optional<std::string> mismatch(std::uint32_t call, const CallSpec& recorded,
@@ -48,7 +49,8 @@ std::optional<std::string> mismatch(std::uint32_t call, const CallSpec& recorded
   if (recorded.kind != asked.kind || recorded.job != asked.job) {
     const auto describe = [](const CallSpec& spec) {
       return fmt::format("{} on Job or Trainer number {}",
-                         spec.kind == CallKind::kSteps ? "training" : "an evaluation", spec.job + 1);
+                         spec.kind == CallKind::kSteps ? "training" : "an evaluation",
+                         spec.job + 1);
     };
     return fmt::format(
         "its call number {} is {} and this script's is {}.\nMake the same calls in the same order "
@@ -138,8 +140,8 @@ Ledger::Verdict Ledger::enter(const Enter& entry, bool resuming) {
   if (resuming) extend(entry.call, entry.spec.epochs);
   if (entry.call == current() && !manifest_.open) manifest_.open = OpenCall{entry.spec, {}, {}};
 
-  CallSpec& recorded =
-      entry.call == current() ? manifest_.open.value().spec : manifest_.finished.at(entry.call).spec;
+  CallSpec& recorded = entry.call == current() ? manifest_.open.value().spec
+                                               : manifest_.finished.at(entry.call).spec;
   if (resuming && moved_ && !same_data(recorded, entry.spec)) {
     recorded.fingerprint = entry.spec.fingerprint;
     verdict.warnings.emplace_back(

@@ -72,7 +72,8 @@ void Roster::retire() {
 void Roster::count_false_start(bool by_signal) {
   // Each worker gets a second try after an error. Signals mostly come from outside, and say less
   // about the script.
-  const bool hopeless = by_signal ? ++killed_starts_ > (2 * target_) + 8 : ++failed_starts_ > target_;
+  const bool hopeless =
+      by_signal ? ++killed_starts_ > (2 * target_) + 8 : ++failed_starts_ > target_;
   if (!hopeless) return;
   retire();
   if (joined_count() == 0) return;
@@ -92,7 +93,8 @@ void Roster::appoint(WorkerId worker) {
 
 void Roster::elect() {
   if (leader_ && at(*leader_).joined) return;
-  const auto oldest = std::ranges::find_if(seats_, [](const auto& item) { return item.second.joined; });
+  const auto oldest =
+      std::ranges::find_if(seats_, [](const auto& item) { return item.second.joined; });
   if (oldest != seats_.end()) appoint(oldest->first);
 }
 

@@ -71,7 +71,8 @@ void Round::lose(WorkerId worker, std::span<const WorkerId> members) {
   std::vector<WorkerId> idlest_first(members.begin(), members.end());
   for (const EngineRange& subtree : std::exchange(owed_[worker], {})) {
     std::ranges::stable_sort(idlest_first, {}, [this](WorkerId id) { return engines_owed(id); });
-    plan(subtree, std::span(idlest_first).first(std::min<std::size_t>(subtree.size(), members.size())));
+    plan(subtree,
+         std::span(idlest_first).first(std::min<std::size_t>(subtree.size(), members.size())));
   }
   for (std::uint32_t slice = 0; slice < slices_.size(); ++slice) {
     if (slices_[slice].worker == worker && !slices_[slice].sum) {

@@ -39,7 +39,8 @@ std::vector<std::uint32_t> Pass::queued(std::size_t count) const {
   std::vector<std::uint32_t> engines;
   auto begun = static_cast<std::uint32_t>(piece_.reports.size()) + (computing_ ? 1 : 0);
   for (const EngineRange& subtree : subtrees_) {
-    for (std::uint32_t engine = subtree.begin + std::exchange(begun, 0); engine < subtree.end; ++engine) {
+    for (std::uint32_t engine = subtree.begin + std::exchange(begun, 0); engine < subtree.end;
+         ++engine) {
       if (engines.size() == count) return engines;
       engines.push_back(engine);
     }

@@ -1,0 +1,195 @@
+// A Job's passes over micro-batches: gradients and evaluations.
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "checkpoint/safetensors.h"
+#include "plan/seeds.h"
+#include "ripstop/errors.h"
+#include "worker/job_impl.h"
+
+namespace ripstop {
+namespace {
+
+constexpr std::uint64_t kMaxEvaluationBatches = 1 << 19;
+
+}  // namespace
+
+void Job::Impl::drop_pass() {
+  if (pass && !pass->committed()) {
+    throw UsageError(
+        "the inner loop was left early, or is still running. Let `for batch in step` run to its "
+        "end; job.stop() ends training.");
+  }
+  pass.reset();
+  skipped_evaluation.reset();
+}
+
+void Job::Impl::begin_pass(const Request& request, GradientMemory* gradient_memory) {
+  purpose = request.purpose;
+  pass.emplace(session, std::get<Plan>(session.arrive(request, state)), gradient_memory);
+}
+
+MicroBatch Job::Impl::training_batch(const Cursor& at, std::uint32_t engine) const {
+  return {engine, loop.value().order.batch(at, engine),
+          derive_seed(options.seed, SeedUse::kLoad, at.step, engine),
+          derive_seed(options.seed, SeedUse::kCompute, at.step, engine)};
+}
+
+MicroBatch Job::Impl::batch_of_pass(std::uint32_t engine) const {
+  if (purpose != Purpose::kEvaluate) return training_batch(loop.value().step.value(), engine);
+  return {engine, evaluation.batch({}, engine),
+          derive_seed(options.seed, SeedUse::kEvaluateLoad, cursor.step, engine),
+          derive_seed(options.seed, SeedUse::kEvaluateCompute, cursor.step, engine)};
+}
+
+void Job::Impl::describe_batch(const MicroBatch& batch) {
+  session.activity = {
+      .place =
+          purpose == Purpose::kEvaluate
+              ? fmt::format("in the evaluation at step {} (batch {})", cursor.step, batch.engine)
+              : fmt::format("in step {} (engine {})", loop.value().step.value().step, batch.engine),
+      .engine = batch.engine,
+      .samples = batch.samples,
+      .first_gradient = purpose == Purpose::kGradient};
+}
+
+void Job::Impl::describe_update() {
+  session.activity = {};
+  if (loop && loop->step) {
+    session.activity.place = fmt::format("in step {}, outside the inner loop", loop->step->step);
+  }
+}
+
+void Job::Impl::finish_pass() {
+  if (purpose == Purpose::kGradient) cursor = loop.value().order.after(cursor);
+  if (purpose == Purpose::kEvaluate && !loop) {
+    const std::vector<Tensor>& gathered = pass.value().tensors();
+    FixedState record({gathered, {}});
+    session.end_call(
+        {.purpose = Purpose::kEnd, .cursor = cursor, .checkpoint_due = !gathered.empty()}, record);
+  }
+}
+
+const Pass& Job::Impl::committed_pass() const {
+  if (!pass || !pass->committed()) throw UsageError("no pass has been committed");
+  return *pass;
+}
+
+void Job::begin_gradient(std::span<const Parameter> parameters) {
+  Impl& job = *impl_;
+  if (!job.loop || !job.loop->step) throw UsageError("this step has ended");
+  job.drop_pass();
+  if (!std::ranges::equal(parameters, job.memory.parameters)) {
+    job.memory.layout = GradientLayout(parameters);
+    job.memory.parameters.assign(parameters.begin(), parameters.end());
+  }
+  const Impl::Loop& loop = *job.loop;
+  const Cursor& at = loop.step.value();
+  job.begin_pass({.purpose = loop.committed(job.cursor) ? Purpose::kRepeat : Purpose::kGradient,
+                  .cursor = at,
+                  .engines = loop.order.engines_at(at),
+                  .samples = loop.order.samples_at(at),
+                  .end_step = loop.end_step},
+                 &job.memory);
+}
+
+void Job::begin_evaluation(const DataOptions& data, bool gather) {
+  Impl& job = *impl_;
+  check_data(data.samples, data.batch_size);
+  const std::uint64_t batches = (data.samples + data.batch_size - 1) / data.batch_size;
+  if (batches > kMaxEvaluationBatches) {
+    throw UsageError(
+        fmt::format("an evaluation may have {} batches and this has {}. Raise batch_size.",
+                    kMaxEvaluationBatches, batches));
+  }
+  job.drop_pass();
+  if (!job.loop) {
+    if (auto skip = job.enter(CallKind::kEvaluate, data, 0, {{"gather", text_of_flag(gather)}})) {
+      auto& record =
+          job.skipped_evaluation.emplace(Impl::SkippedEvaluation{std::move(skip->metrics)});
+      if (skip->file) {
+        record.file = job.session.link().open(*skip->file);
+        record.tensors = read_safetensors(record.file->bytes).tensors;
+      }
+      return;
+    }
+    job.session.arrive({.cursor = job.cursor}, job.state);
+  }
+  // The batches are the engines of a single step.
+  job.evaluation = {data.samples, data.batch_size, static_cast<std::uint32_t>(batches)};
+  job.begin_pass({.purpose = Purpose::kEvaluate,
+                  .cursor = job.cursor,
+                  .engines = job.evaluation.engines,
+                  .samples = data.samples},
+                 nullptr);
+}
+
+std::optional<MicroBatch> Job::next_batch() {
+  Impl& job = *impl_;
+  if (!job.pass || job.pass->committed()) return std::nullopt;
+  const std::optional<std::uint32_t> engine = job.pass->next_engine();
+  if (!engine) {
+    job.describe_update();
+    job.finish_pass();
+    return std::nullopt;
+  }
+  MicroBatch batch = job.batch_of_pass(*engine);
+  job.describe_batch(batch);
+  return batch;
+}
+
+void Job::submit(const Contribution& contribution) {
+  if (!impl_->pass) throw UsageError("there is no micro-batch to submit");
+  impl_->pass->submit(contribution);
+  impl_->describe_update();
+}
+
+std::vector<MicroBatch> Job::upcoming(std::size_t count) const {
+  const Impl& job = *impl_;
+  std::vector<MicroBatch> batches;
+  if (!job.pass) return batches;
+  for (const std::uint32_t engine : job.pass->queued(count)) {
+    batches.push_back(job.batch_of_pass(engine));
+  }
+  if (job.pass->evaluates()) return batches;
+  const Impl::Loop& loop = job.loop.value();
+  Cursor at = loop.step.value();
+  for (std::size_t ahead = 0; ahead < count; ++ahead) {
+    at = loop.order.after(at);
+    if (at.step >= loop.end_step) break;
+    const EngineRange share =
+        share_of({0, loop.order.engines_at(at)}, loop.place.rank, loop.place.workers);
+    for (std::uint32_t engine = share.begin; engine < share.end && batches.size() < count;
+         ++engine) {
+      batches.push_back(job.training_batch(at, engine));
+    }
+  }
+  return batches;
+}
+
+const Metrics& Job::metrics() const {
+  const auto& skipped = impl_->skipped_evaluation;
+  return skipped ? skipped->metrics : impl_->committed_pass().commit().metrics;
+}
+
+const std::vector<Tensor>& Job::tensors() const {
+  const auto& skipped = impl_->skipped_evaluation;
+  return skipped ? skipped->tensors : impl_->committed_pass().tensors();
+}
+
+GradientForm Job::gradient_form(std::size_t parameter) const {
+  return impl_->memory.layout.form(impl_->committed_pass().sums(), parameter);
+}
+
+std::vector<std::int64_t> Job::gradient_rows(std::size_t parameter) const {
+  return impl_->memory.layout.rows(impl_->committed_pass().sums(), parameter);
+}
+
+void Job::read_gradient(std::size_t parameter, void* out) const {
+  const Pass& pass = impl_->committed_pass();
+  if (pass.evaluates()) throw UsageError("an evaluation has no gradient");
+  pass.read_gradient(parameter, out);
+}
+
+}  // namespace ripstop
