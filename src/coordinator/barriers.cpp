@@ -121,10 +121,12 @@ void Coordinator::cross_barrier(const std::vector<WorkerId>& members) {
   for (const WorkerId worker : members) {
     const Request& other = roster_.at(worker).request.value();
     if (other == request) continue;
+    const bool alike = describe(other) == describe(request);
     fail(fmt::format(
         "the workers have parted ways: worker {} {} while worker {} {}.\nEvery worker must make "
         "the same calls. Use job.stop() to end the loop from one worker.",
-        members.front(), describe(request), worker, describe(other)));
+        members.front(), describe(request), worker,
+        alike ? "does so with other options or results" : describe(other)));
     return;
   }
   leader_finished_ = false;

@@ -70,10 +70,13 @@ void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
                  [&](const Progress& progress) {
                    seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
                  },
-                 [&](const StopCall&) { halting_ = ledger_.training(); },
+                 [&](const StopCall&) {
+                   // Another thread may ask just as its call ends, which must not end the next.
+                   if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
+                 },
                  [&](const StopJob& request) { stop(request.cause); },
                  [&](const Leave&) { seat.leaving = "signal"; },
-                 [&](const Finished&) { finish_script(worker); },
+                 [&](const Finished& finished) { finish_script(worker, finished.led); },
                  [](const auto& /*for the server*/) {},
              },
              message);
@@ -115,7 +118,7 @@ void Coordinator::exited(WorkerId worker, Exit exit) {
   const bool clean = exit.signal == 0 && exit.code == 0;
   // A script may end by _exit(0), without a word.
   if (roster_.at(worker).stage != Stage::kExiting && clean && !ledger_.open()) {
-    finish_script(worker);
+    finish_script(worker, true);
   }
   if (roster_.at(worker).stage == Stage::kExiting) {
     remove(worker);

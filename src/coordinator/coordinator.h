@@ -95,7 +95,7 @@ class Coordinator {
   void handle(WorkerId worker, const Failed& failed);
   void fail_engine(WorkerId worker, const Failed& failed, const Request& request);
   void refuse(WorkerId worker, const std::string& mismatch);
-  void finish_script(WorkerId worker);
+  void finish_script(WorkerId worker, bool led);
   void dismiss(WorkerId worker);
   void lose(WorkerId worker, std::string_view cause, const std::string& message, bool by_signal);
   void remove(WorkerId worker);

@@ -75,16 +75,18 @@ void Coordinator::refuse(WorkerId worker, const std::string& mismatch) {
   remove(worker);
 }
 
-void Coordinator::finish_script(WorkerId worker) {
-  if (roster_.leader() == worker) leader_finished_ = true;
-  if (!roster_.at(worker).joined) {
+void Coordinator::finish_script(WorkerId worker, bool led) {
+  if (led && roster_.leader() == worker) leader_finished_ = true;
+  if (roster_.at(worker).joined || ledger_.empty()) {
+    roster_.count_finished();
+  } else {
+    roster_.retire();
     last_trouble_ = fmt::format(
         "the script ended before it had made all the calls that {} has on record.\nUse the script "
         "that the run began with, or give a new --dir.",
         settings_.directory.string());
   }
   roster_.log_departure(worker, "finished");
-  roster_.retire();
   roster_.at(worker).stage = Stage::kExiting;
 }
 
@@ -102,11 +104,12 @@ void Coordinator::lose(WorkerId worker, std::string_view cause, const std::strin
                        bool by_signal) {
   last_trouble_ = fmt::format("worker {} {}", worker, message);
   const bool joined = roster_.at(worker).joined;
+  const bool wanted = roster_.at(worker).leaving.empty();
   roster_.log_departure(worker, cause, message);
   if (!joined) roster_.count_false_start(by_signal);
   remove(worker);
   // Enough for the whole roster to be lost three times over.
-  if (joined && ++setbacks_ > (3 * roster_.target()) + 2) {
+  if (joined && wanted && ++setbacks_ > (3 * roster_.target()) + 2) {
     fail(fmt::format(
         "the job makes no progress: it has lost {} workers without getting past step {}. Last, "
         "{}.\nLook in {} for the cause, such as a crash or too little memory.",

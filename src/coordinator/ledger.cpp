@@ -82,7 +82,7 @@ bool Ledger::training() const {
 
 bool Ledger::starts_job() const {
   return manifest_.open && std::ranges::none_of(manifest_.finished, [&](const FinishedCall& call) {
-           return call.spec.job == manifest_.open->spec.job;
+           return call.spec.job == manifest_.open->spec.job && call.spec.kind == CallKind::kSteps;
          });
 }
 

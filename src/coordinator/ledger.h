@@ -28,7 +28,8 @@ class Ledger {
   [[nodiscard]] std::uint32_t current() const;
   [[nodiscard]] bool empty() const { return current() == 0 && !open(); }
   [[nodiscard]] bool training() const;
-  /// Whether the open call is the first of its Job object.
+  /// Whether the open call's Job has yet to finish a training call. Until then no end state is on
+  /// record, and workers that skip its calls still have the state that each began with.
   [[nodiscard]] bool starts_job() const;
   /// Where the open call's Job stood when the call began.
   [[nodiscard]] Cursor start() const;

@@ -96,7 +96,10 @@ struct StopJob {
   std::string cause;
 };
 struct Leave {};
-struct Finished {};
+struct Finished {
+  /// It led when its last loop ended. One appointed later may have been past `if is_leader()`.
+  bool led = false;
+};
 struct Failed {
   Fault fault;
   std::optional<std::uint32_t> engine;  ///< If it happened in a micro-batch.

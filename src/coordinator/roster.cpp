@@ -19,7 +19,7 @@ std::uint64_t Roster::joined_count() const {
 
 void Roster::set_target(std::uint32_t workers) {
   target_ = workers;
-  retired_ = failed_starts_ = killed_starts_ = 0;
+  retired_ = finished_ = failed_starts_ = killed_starts_ = 0;
 }
 
 std::vector<WorkerId> Roster::staff() {
@@ -30,8 +30,10 @@ std::vector<WorkerId> Roster::staff() {
   std::ranges::stable_partition(staying, &Seat::joined);
   for (std::size_t i = target_; i < staying.size(); ++i) staying[i]->leaving = "scale";
 
+  const std::uint32_t seats = target_ - std::min(retired_, target_);
+  const std::uint32_t wanted = finished_ < seats ? seats - finished_ : std::min(seats, 1U);
   std::vector<WorkerId> spawned;
-  while (staying.size() + spawned.size() + retired_ < target_) {
+  while (staying.size() + spawned.size() < wanted) {
     spawned.push_back(++last_id_);
     seats_[last_id_];
     effects_.emplace_back(Spawn{last_id_});
@@ -67,6 +69,10 @@ void Roster::log_departure(WorkerId worker, std::string_view cause, const std::s
 
 void Roster::retire() {
   ++retired_;
+}
+
+void Roster::count_finished() {
+  ++finished_;
 }
 
 void Roster::count_false_start(bool by_signal) {

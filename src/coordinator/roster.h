@@ -59,6 +59,9 @@ class Roster {
 
   /// One worker fewer is wanted until the next `set_target`.
   void retire();
+  /// The same for a worker that has finished the script, except that one seat stays: if the leader
+  /// is lost, somebody has to run the script's end again.
+  void count_finished();
   /// A worker ended before it caught up. After too many in a row, it is not replaced.
   void count_false_start(bool by_signal);
 
@@ -76,6 +79,7 @@ class Roster {
   std::uint64_t generation_ = 0;
   std::uint32_t target_ = 0;
   std::uint32_t retired_ = 0;
+  std::uint32_t finished_ = 0;
   std::uint32_t failed_starts_ = 0;
   std::uint32_t killed_starts_ = 0;
 };

@@ -12,7 +12,11 @@ namespace ripstop {
 void Gathered::append(std::span<const Tensor> tensors) {
   if (tensors_.empty()) {
     for (Tensor tensor : tensors) {
-      tensor.shape.at(0) = 0;
+      if (tensor.shape.empty()) {
+        throw UsageError(fmt::format("cannot gather {}: it is a scalar. Return one row per sample.",
+                                     tensor.name));
+      }
+      tensor.shape.front() = 0;
       tensors_.push_back(std::move(tensor));
     }
     storage_.resize(tensors.size());

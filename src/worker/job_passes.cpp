@@ -103,6 +103,8 @@ void Job::begin_evaluation(const DataOptions& data, bool gather) {
         fmt::format("an evaluation may have {} batches and this has {}. Raise batch_size.",
                     kMaxEvaluationBatches, batches));
   }
+  // A joiner goes straight to a boundary, and would meet the others there with an evaluation.
+  if (job.loop && !job.loop->step) throw UsageError("a loop cannot evaluate before its first step");
   job.drop_pass();
   if (!job.loop) {
     if (auto skip = job.enter(CallKind::kEvaluate, data, 0, {{"gather", text_of_flag(gather)}})) {

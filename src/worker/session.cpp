@@ -42,7 +42,8 @@ void FixedState::restore(const Snapshot& /*snapshot*/) {
   throw Error("the coordinator sent a state at the end of a call");
 }
 
-Session::Session(std::unique_ptr<Link> link) : link_(std::move(link)) {
+Session::Session(std::unique_ptr<Link> link)
+    : link_(std::move(link)), led_(link_->welcome().leader) {
   if (link_->welcome().threads != 0) threads = link_->welcome().threads;
 }
 
@@ -66,7 +67,10 @@ std::variant<Skip, Admit> Session::enter(CallSpec spec) {
   }
   link_->send(Enter{calls_++, std::move(spec), threads.value_or(1), environment});
   ToWorker answer = receive();
-  if (auto* skip = std::get_if<Skip>(&answer)) return std::move(*skip);
+  if (auto* skip = std::get_if<Skip>(&answer)) {
+    led_ = link_->is_leader();
+    return std::move(*skip);
+  }
   in_call_ = true;
   return std::get<Admit>(answer);
 }
@@ -96,18 +100,22 @@ void Session::restore(BufferId buffer, State& state) {
 void Session::end_call(const Request& request, State& state) {
   arrive(request, state);
   in_call_ = false;
+  led_ = link_->is_leader();
   activity = {};
 }
 
 void Session::end_call_later(const Request& request, State& state) {
   parting_ = {request, publish(*link_, state.capture())};
   link_->send(Progress{.paused = true});
+  led_ = link_->is_leader();
 }
 
 void Session::settle() {
   if (const std::optional<Parting> parting = std::exchange(parting_, std::nullopt)) {
     FixedState state(read_safetensors(parting->state->bytes));
-    end_call(parting->request, state);
+    arrive(parting->request, state);
+    in_call_ = false;
+    activity = {};
   }
 }
 
@@ -116,7 +124,7 @@ void Session::finish() {
   if (in_call_) {
     fail({Fault::Kind::kExit, "the script ended in the middle of a step", {}}, nullptr);
   } else {
-    link_->send(Finished{});
+    link_->send(Finished{led_});
   }
 }
 

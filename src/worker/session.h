@@ -69,6 +69,7 @@ class Session {
   std::uint32_t calls_ = 0;
   std::uint32_t jobs_ = 0;
   bool in_call_ = false;
+  bool led_;  // Whether it was the leader when the script came out of its latest call.
   std::optional<Parting> parting_;
   std::optional<Outcome> dismissal_;
 };
