@@ -1,0 +1,48 @@
+// The parts of ripstop._core. Tensors cross as addresses, so the module links no PyTorch.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "ripstop/state.h"
+
+namespace ripstop::python {
+
+namespace nb = nanobind;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Name, safetensors type, shape and address.
+using RawTensor = std::tuple<std::string, std::string, std::vector<std::int64_t>, std::uintptr_t>;
+using RawFields = std::vector<std::pair<std::string, std::string>>;
+using RawSnapshot = std::pair<std::vector<RawTensor>, RawFields>;
+
+inline void* pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::vector<Tensor> from_raw(const std::vector<RawTensor>& tensors);
+std::vector<Field> from_raw(const RawFields& fields);
+Snapshot from_raw(const RawSnapshot& snapshot);
+std::vector<RawTensor> to_raw(const std::vector<Tensor>& tensors);
+RawSnapshot to_raw(const Snapshot& snapshot);
+
+void bind_worker(nb::module_& module);
+void bind_job(nb::module_& module);
+void bind_agent(nb::module_& module);
+
+}  // namespace ripstop::python

@@ -1,0 +1,99 @@
+#include "ripstop/worker.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+#include "bindings.h"
+
+namespace ripstop::python {
+namespace {
+
+using namespace nb::literals;
+
+// A signal handler has no other way to its worker.
+std::atomic<Worker*> signalled_worker = nullptr;
+std::atomic<int> signalled_pid = 0;
+
+std::shared_ptr<Worker> share(std::unique_ptr<Worker> worker) {
+  if (!worker) return nullptr;
+  return {worker.release(), [owner = ::getpid()](Worker* doomed) {
+            signalled_worker = nullptr;
+            // A forked child has none of the threads that the destructor would wait for.
+            if (::getpid() != owner) return;
+            // One of those threads may be waiting for the interpreter's lock.
+            std::optional<nb::gil_scoped_release> unlocked;
+            if (PyGILState_Check() != 0) unlocked.emplace();
+            std::default_delete<Worker>()(doomed);
+          }};
+}
+
+/// In C, because a handler in Python would not run while the worker waits to join.
+void leave_on_sigterm(Worker& worker) {
+  signalled_worker = &worker;
+  signalled_pid = ::getpid();
+  std::ignore = std::signal(SIGTERM, [](int signal) {
+    Worker* target = signalled_worker;
+    if (target != nullptr && ::getpid() == signalled_pid) {
+      target->leave();
+    } else {
+      // A child that the script forked ends as it would without Ripstop.
+      std::ignore = std::signal(signal, SIG_DFL);
+      std::ignore = std::raise(signal);
+    }
+  });
+}
+
+}  // namespace
+
+void bind_worker(nb::module_& module) {
+  nb::enum_<Outcome::Kind>(module, "OutcomeKind")
+      .value("FINISHED", Outcome::Kind::kFinished)
+      .value("STOPPED", Outcome::Kind::kStopped)
+      .value("FAILED", Outcome::Kind::kFailed);
+  nb::class_<Outcome>(module, "Outcome")
+      .def_ro("kind", &Outcome::kind)
+      .def_ro("message", &Outcome::message);
+  nb::enum_<Fault::Kind>(module, "FaultKind")
+      .value("EXCEPTION", Fault::Kind::kException)
+      .value("MISMATCH", Fault::Kind::kMismatch)
+      .value("EXIT", Fault::Kind::kExit);
+
+  nb::class_<Worker>(module, "Worker")
+      .def_static(
+          "from_agent", [] { return share(Worker::from_agent()); }, WithoutGil())
+      .def_static(
+          "standalone",
+          [](const std::filesystem::path& directory, Worker::EventHandler on_event) {
+            return share(Worker::standalone(directory, std::move(on_event)));
+          },
+          WithoutGil())
+      .def_prop_ro("seed", &Worker::seed)
+      .def_prop_ro("threads", &Worker::threads)
+      .def_prop_ro("can_save_on_fault", &Worker::can_save_on_fault)
+      .def(
+          "set_environment",
+          [](Worker& worker, const RawFields& fields) { worker.set_environment(from_raw(fields)); })
+      .def("is_leader", &Worker::is_leader)
+      .def("leave_on_sigterm", &leave_on_sigterm)
+      .def("request_stop", &Worker::request_stop, WithoutGil())
+      .def(
+          "export_tensors",
+          [](Worker& worker, const std::string& name, const RawSnapshot& snapshot) {
+            worker.export_tensors(name, from_raw(snapshot));
+          },
+          WithoutGil())
+      .def("settle", &Worker::settle, WithoutGil())
+      .def("finish", &Worker::finish, WithoutGil())
+      .def(
+          "fail",
+          [](Worker& worker, Fault::Kind kind, const std::string& summary,
+             const std::string& details, const std::optional<RawSnapshot>& last_good) {
+            const Snapshot state = last_good ? from_raw(*last_good) : Snapshot{};
+            return worker.fail({kind, summary, details}, last_good ? &state : nullptr);
+          },
+          "kind"_a, "summary"_a, "details"_a, "last_good"_a.none(), WithoutGil());
+}
+
+}  // namespace ripstop::python

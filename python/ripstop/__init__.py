@@ -1,0 +1,57 @@
+"""Train PyTorch models on workers that come and go, and get the same weights to the bit.
+
+The names in `__all__` are the public interface. The modules behind them are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ripstop.errors import JobFailed, MismatchError, RipstopError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from ripstop.callback import Callback
+    from ripstop.job import Job, steps_per_epoch
+    from ripstop.randomness import seed
+    from ripstop.session import is_leader
+    from ripstop.step import Step
+    from ripstop.trainer import Trainer
+    from ripstop.weights import digest
+
+__all__ = [
+    "Callback",
+    "Job",
+    "JobFailed",
+    "MismatchError",
+    "RipstopError",
+    "Step",
+    "StorageError",
+    "Trainer",
+    "UsageError",
+    "digest",
+    "is_leader",
+    "seed",
+    "steps_per_epoch",
+]
+
+# Loaded on first use, so that the command line answers without importing torch.
+_MODULES = {
+    "Callback": "callback",
+    "Job": "job",
+    "Step": "step",
+    "Trainer": "trainer",
+    "digest": "weights",
+    "is_leader": "session",
+    "seed": "randomness",
+    "steps_per_epoch": "job",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'ripstop' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"ripstop.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from ripstop.cli import main
+
+raise SystemExit(main())

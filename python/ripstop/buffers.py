@@ -1,0 +1,65 @@
+"""A model's buffers, such as BatchNorm's statistics, across the micro-batches of a pass."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ripstop.tensors import is_dense, storable
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a buffer. Modules may fill it late, or put a new tensor there at any time."""
+
+    name: str
+    module: nn.Module
+    key: str
+
+    def get(self) -> Tensor | None:
+        return self.module._buffers[self.key]
+
+    def set(self, value: Tensor | None) -> None:
+        """Copies `value` in, in place if possible, since others may refer to the buffer."""
+        current = self.get()
+        if value is None:
+            self.module._buffers[self.key] = None
+        elif current is not None and _fits(target := storable(current), storable(value), current):
+            target.copy_(storable(value))
+        else:
+            self.module._buffers[self.key] = value.detach().clone()
+
+
+def _fits(target: Tensor, value: Tensor, buffer: Tensor) -> bool:
+    same_kind = target.shape == value.shape and target.dtype == value.dtype
+    return same_kind and buffer.grad_fn is None and is_dense(target)
+
+
+def slots_of(model: nn.Module) -> Iterator[Slot]:
+    """All but sparse buffers, which count as constants."""
+    for prefix, module in model.named_modules():
+        for key, buffer in module._buffers.items():
+            if buffer is None or buffer.layout == torch.strided:
+                yield Slot(f"{prefix}.{key}" if prefix else key, module, key)
+
+
+class CommittedBuffers:
+    """A copy of the buffers, from which every micro-batch of a pass starts."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._copies = [
+            (slot, None if (buffer := slot.get()) is None else buffer.detach().clone())
+            for slot in slots_of(model)
+        ]
+
+    def current(self) -> dict[str, Tensor]:
+        return {slot.name: now for slot, _ in self._copies if (now := slot.get()) is not None}
+
+    def reset(self) -> None:
+        for slot, copy in self._copies:
+            slot.set(copy)
+
+    def commit(self, buffers: Mapping[str, Tensor]) -> None:
+        for slot, _ in self._copies:
+            slot.set(buffers.get(slot.name))

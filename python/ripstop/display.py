@@ -1,0 +1,88 @@
+"""What a person sees of a running job. Ripstop's own lines go to standard error."""
+
+import json
+import os
+import re
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ripstop import _core
+from ripstop.progress import Bar, Lines, counted
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CAUSES = {"signal": "left after SIGTERM", "scale": "left to scale the job down"}
+
+
+def plain(text: str) -> str:
+    """Escapes what a terminal would obey, since messages quote the user's names and data."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class Display:
+    """A closed pipe or terminal never disturbs the job. Any thread may call the methods."""
+
+    def __init__(self, directory: Path, *, shares_process: bool) -> None:
+        self._directory = directory
+        self._shares_process = shares_process
+        self._lock = threading.RLock()
+        terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._progress = Bar(shares_process=shares_process) if terminal else Lines(self.say)
+
+    def event(self, line: str | bytes) -> None:
+        event = json.loads(line if isinstance(line, str) else line.decode(errors="replace"))
+        with self._lock, suppress(OSError, ValueError):
+            if event["event"] == "step":
+                self._progress.step(event)
+            elif (text := self._describe(event)) is not None:
+                self.say(text)
+
+    def _describe(self, event: dict[str, Any]) -> str | None:
+        match event["event"]:
+            case "start":
+                return f"{counted(event['workers'], 'worker')}, run folder {self._directory}"
+            case "resume":
+                return f"resuming {self._directory} from its checkpoint at step {event['step']}"
+            case "rollback":
+                return f"no worker holds the state; rolling back to step {event['step']}"
+            case "join" if not self._shares_process:
+                now = counted(event["workers"], "worker")
+                return f"worker {event['worker']} (pid {event['pid']}) joined; {now}"
+            case "leave" if event["cause"] != "finished" and not self._shares_process:
+                what = event.get("message") or _CAUSES[event["cause"]]
+                return f"worker {event['worker']} (pid {event['pid']}) {what}"
+            case "eval" if event["metrics"]:
+                means = (
+                    f"{n} {'nan' if v is None else f'{v:.4g}'}" for n, v in event["metrics"].items()
+                )
+                return f"evaluation after {counted(event['step'], 'step')}: {'  '.join(means)}"
+            case "warning":
+                return f"warning: {event['message']}"
+        return None
+
+    def output(self, lines: bytes, is_error_stream: bool) -> None:
+        """Shows a worker's output."""
+        stream = sys.stderr if is_error_stream else sys.stdout
+        with self._lock, suppress(OSError, ValueError):
+            if not (stream.isatty() and self._progress.print_above(lines.decode(errors="replace"))):
+                stream.buffer.write(lines)
+                stream.buffer.flush()
+
+    def outcome(self, outcome: _core.Outcome) -> None:
+        self.close()
+        if outcome.kind == _core.OutcomeKind.FINISHED:
+            self.say(f"finished; the results are in {self._directory}")
+        else:
+            self.say(outcome.message)
+
+    def say(self, text: str) -> None:
+        line = f"ripstop: {plain(text)}\n"
+        with self._lock, suppress(OSError, ValueError):
+            if not self._progress.print_above(line):
+                print(line, end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError, ValueError):
+            self._progress.close()

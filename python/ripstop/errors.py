@@ -1,0 +1,39 @@
+"""Ripstop's exceptions. The core raises these same classes."""
+
+import operator
+from typing import Any
+
+
+class RipstopError(Exception):
+    """Base of all expected faults. The message names the cause and the way out."""
+
+
+class UsageError(RipstopError, ValueError):
+    """An argument or the order of calls is wrong."""
+
+
+class MismatchError(RipstopError):
+    """This script's model, settings or data are not those of the job that it joins or resumes."""
+
+
+class StorageError(RipstopError):
+    """The run folder cannot be read, written or locked."""
+
+
+class JobFailed(RipstopError):
+    """The job has failed as a whole."""
+
+
+class Dismissed(SystemExit):
+    """The job no longer needs this worker, so the script ends here."""
+
+
+def whole_number(name: str, value: Any, *, least: int, below: int = 2**31) -> int:
+    """Returns an argument as an int, or raises UsageError."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageError(f"{name} must be a whole number, but is {value!r}.")
+    number = operator.index(value)
+    if not least <= number < below:
+        bound = f"at least {least}" if number < least else f"below {below}"
+        raise UsageError(f"{name} must be {bound}, but is {number}.")
+    return number

@@ -1,0 +1,185 @@
+"""Processes that load micro-batches ahead of their use.
+
+torch's DataLoader cannot be told that the plan has changed, and passes batches through /dev/shm,
+which containers keep small. These loaders take any order at any time, and answer with an anonymous
+memory file.
+"""
+
+import io
+import os
+import pickle
+import signal
+import socket
+import struct
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ripstop import _core
+from ripstop.errors import RipstopError
+from ripstop.source import Source
+from ripstop.tensors import is_dense, memory_of
+
+_OFFSET = struct.Struct("<Q")
+
+
+class Loader:
+    """With no processes, it loads each micro-batch when it is asked for."""
+
+    def __init__(self, source: Source, processes: int) -> None:
+        self._source = source
+        self._count = processes
+        self._processes: list[_Process] = []
+        # By load seed, which differs for every step and engine.
+        self._ordered: dict[int, _Process] = {}
+
+    def load(self, batch: _core.MicroBatch, core: _core.Job) -> Any:
+        if self._count == 0:
+            return self._source.load(batch.samples, batch.load_seed)
+        while len(self._processes) < self._count:
+            self._processes.append(_Process(self._source, self._processes))
+        wanted = {b.load_seed: b for b in (batch, *core.upcoming(2 * self._count))}
+        for seed in self._ordered.keys() - wanted.keys():
+            self._ordered.pop(seed).cancel(seed)
+        for seed, upcoming in wanted.items():
+            if seed not in self._ordered:
+                self._ordered[seed] = min(self._processes, key=lambda process: process.backlog)
+                self._ordered[seed].order(upcoming)
+        return self._ordered.pop(batch.load_seed).take(batch.load_seed)
+
+    def close(self) -> None:
+        while self._processes:
+            self._processes.pop().kill()
+
+
+class _Process:
+    """One forked loader, which answers its orders in turn."""
+
+    def __init__(self, source: Source, siblings: Sequence["_Process"]) -> None:
+        self._socket: socket.socket
+        self._socket, theirs = socket.socketpair()
+        self._orders: deque[int | None] = deque()  # None where cancelled.
+        self._answers: dict[int, IO[bytes]] = {}
+        self._parent = os.getpid()
+        with theirs:
+            self._pid = os.fork()
+            if self._pid == 0:
+                # With these closed, the worker's end alone keeps the loader alive.
+                for process in (self, *siblings):
+                    process._socket.close()
+                _serve(source, theirs)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._orders) + len(self._answers)
+
+    def order(self, batch: _core.MicroBatch) -> None:
+        self._orders.append(batch.load_seed)
+        with suppress(ConnectionError):  # `take` reports a dead loader.
+            self._socket.sendall(pickle.dumps((batch.samples, batch.load_seed)))
+
+    def cancel(self, seed: int) -> None:
+        if seed in self._answers:
+            self._answers.pop(seed).close()
+        else:
+            self._orders[self._orders.index(seed)] = None
+
+    def take(self, seed: int) -> Any:
+        while seed not in self._answers:
+            answer = self._receive()
+            if (answered := self._orders.popleft()) is None:
+                answer.close()
+            else:
+                self._answers[answered] = answer
+        with self._answers.pop(seed) as answer:
+            loaded, value = _read(answer)
+        if not loaded:
+            raise value
+        return value
+
+    def _receive(self) -> IO[bytes]:
+        with suppress(ConnectionError):
+            for descriptor in socket.recv_fds(self._socket, 1, 1)[1]:
+                return open(descriptor, "rb")
+        raise RipstopError(
+            f"loader process {self._pid} has died. Look for a crash in the data set or for too "
+            "little memory; loader_workers=0 loads in the worker itself."
+        )
+
+    def kill(self) -> None:
+        self._socket.close()
+        for answer in self._answers.values():
+            answer.close()
+        if os.getpid() == self._parent:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+
+
+def _serve(source: Source, connection: socket.socket) -> NoReturn:
+    try:
+        # A signal to the whole group must leave the worker able to finish its step.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        torch.set_num_threads(1)
+        orders = connection.makefile("rb")
+        while True:
+            samples, seed = pickle.load(orders)
+            with open(os.memfd_create("ripstop-batch"), "w+b") as answer:
+                try:
+                    _write(answer, (True, source.load(samples, seed)))
+                except Exception as error:
+                    _write(answer, (False, _portable(error)))
+                socket.send_fds(connection, [b"."], [answer.fileno()])
+    finally:
+        os._exit(0)
+
+
+def _portable(error: Exception) -> Exception:
+    note = "In a loader process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(note)
+    return copy
+
+
+def _write(file: IO[bytes], value: Any) -> None:
+    """Writes the tensors' bytes, then a pickle of the rest, then where that begins."""
+    rest = io.BytesIO()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if type(item) is not Tensor or item.layout != torch.strided or item.is_quantized:
+                return None
+            tensor = item.detach().resolve_conj().resolve_neg()
+            tensor = tensor if is_dense(tensor) else tensor.contiguous()
+            offset = file.tell()
+            file.write(memory_of(tensor))
+            return offset, tensor.shape, tensor.stride(), tensor.dtype
+
+    Pickler(rest, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    file.writelines([rest.getvalue(), _OFFSET.pack(file.tell())])
+    file.flush()
+
+
+def _read(file: IO[bytes]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Tensor:
+            offset, shape, strides, dtype = key
+            tensor = torch.empty_strided(shape, strides, dtype=dtype)
+            rest = memory_of(tensor)
+            while rest:
+                count = os.preadv(file.fileno(), [rest], offset)
+                rest, offset = rest[count:], offset + count
+            return tensor
+
+    file.seek(-_OFFSET.size, os.SEEK_END)
+    file.seek(_OFFSET.unpack(file.read())[0])
+    return Unpickler(file).load()

@@ -1,0 +1,48 @@
+"""An optimizer's state and groups, with parameters by name instead of by position."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ripstop.values import is_code
+
+
+def capture(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+    name_of = {parameter: name for name, parameter in parameters.items()}
+    packed = optimizer.state_dict()
+    names = {
+        index: name_of[parameter]
+        for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=True)
+        for index, parameter in zip(saved["params"], group["params"], strict=True)
+    }
+    return packed | {
+        "state": {names.get(key, key): value for key, value in packed["state"].items()},
+        "param_groups": [
+            group | {"params": [names[index] for index in group["params"]]}
+            for group in packed["param_groups"]
+        ],
+    }
+
+
+def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], saved: dict[str, Any]) -> None:
+    names = [name for group in saved["param_groups"] for name in group["params"]]
+    index_of = {name: index for index, name in enumerate(names)}
+    # The job may have added groups since it began, so the optimizer takes the saved ones' form.
+    present = optimizer.param_groups
+    groups, packed_groups = [], []
+    for number, group in enumerate(saved["param_groups"]):
+        own = present[number] if number < len(present) else optimizer.defaults
+        code = {key: value for key, value in own.items() if is_code(value)}
+        groups.append(own | {"params": [parameters[name] for name in group["params"]]})
+        packed_groups.append(code | group | {"params": [index_of[n] for n in group["params"]]})
+    optimizer.param_groups = groups
+    state = {index_of.get(key, key): value for key, value in saved["state"].items()}
+    optimizer.load_state_dict(saved | {"state": state, "param_groups": packed_groups})
+
+    # torch casts all state to its parameter's type, which would round, say, NAdam's float32
+    # scalars beside a bfloat16 parameter.
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        for name in index_of.keys() & saved["state"].keys():
+            optimizer.state[parameters[name]] = saved["state"][name]

@@ -1,0 +1,172 @@
+"""One step of the user's own loop."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+from torch import Tensor
+
+from ripstop import _core, randomness
+from ripstop.buffers import CommittedBuffers
+from ripstop.errors import RipstopError, UsageError
+from ripstop.gradients import Gradients
+from ripstop.loader import Loader
+from ripstop.session import Session
+from ripstop.state import BoundaryMark, CarriedState
+from ripstop.tensors import Outgoing, borrow
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What the steps of one call share."""
+
+    session: Session
+    core: _core.Job
+    state: CarriedState
+    gradients: Gradients
+    loader: Loader
+
+
+@dataclass
+class _Body:
+    """What the inner loop's body has said about its micro-batch."""
+
+    samples: int
+    weight: float | None = None
+    loss: float | None = None
+    records: dict[str, float] = field(default_factory=dict)
+
+
+class Step:
+    """Iterate over it for this worker's micro-batches, of which there may be any number, or none.
+
+    When that inner loop ends, each parameter's `.grad` is the gradient of the whole batch.
+    Iterating again repeats the batch at the present weights, as an optimizer's closure needs.
+
+    Attributes:
+        index: The step's number. It counts from 0, and continues across calls.
+        epoch: Its epoch, likewise.
+        ends_epoch: Whether it is the epoch's last.
+    """
+
+    def __init__(self, loop: Loop, plan: _core.Step) -> None:
+        self.index = plan.index
+        self.epoch = plan.epoch
+        self.ends_epoch = plan.ends_epoch
+        self._loop = loop
+        self._update_seed = plan.update_seed
+        self._mark = BoundaryMark(loop.state)
+        self._buffers: CommittedBuffers | None = None  # During a pass.
+        self._body: _Body | None = None
+        self._means: dict[str, tuple[float, float]] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        loop = self._loop
+        core, gradients = loop.core, loop.gradients
+        if core.step_index() > self.index + 1:
+            raise UsageError(f"step {self.index} has ended.")
+        with loop.session.passing():
+            core.begin_gradient(gradients.begin(list(loop.state.parameters().values())))
+            buffers = self._buffers = CommittedBuffers(loop.state.model)
+            gradients.clear()
+            while (batch := core.next_batch()) is not None:
+                data = loop.loader.load(batch, core)
+                randomness.reseed(batch.compute_seed)
+                body = self._body = _Body(len(batch.samples))
+                yield data
+                self._body = None
+                self._submit(body, Outgoing(buffers.current() if batch.engine == 0 else {}))
+                gradients.clear()
+                buffers.reset()
+            self._buffers = None
+            buffers.commit(borrow(core.tensors()))
+            gradients.assign(core)
+            self._means = {name: (mean, weight) for name, mean, weight in core.metrics()}
+            randomness.reseed(self._update_seed)
+
+    def _submit(self, body: _Body, buffers: Outgoing) -> None:
+        gradients = self._loop.gradients
+        weight = body.samples if body.weight is None else body.weight
+        metrics = [(name, value, weight) for name, value in body.records.items()]
+        if body.loss is not None:
+            metrics.append(("loss", body.loss, weight))
+        elif not gradients.exist():
+            weight = 0  # The body skipped this micro-batch.
+        self._loop.core.submit(weight, gradients.collect(), metrics, buffers.raw)
+
+    def backward(self, loss: Tensor, *, weight: SupportsFloat | None = None) -> None:
+        """Backpropagates the micro-batch's mean loss. Several calls on one micro-batch add up.
+
+        Args:
+            weight: What the mean is over, such as the number of tokens. The default is the number
+                of samples. A micro-batch of weight 0 is left out, and its loss may be NaN.
+        """
+        body = self._open_body("backward")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise UsageError("the loss must be a tensor with one element: the micro-batch's mean.")
+        if weight is not None:
+            given = _number("weight", weight)
+            if not 0 <= given < math.inf:
+                raise UsageError(f"weight must be finite and at least 0, but is {given}.")
+            if body.weight not in (None, given):
+                raise UsageError(
+                    f"this micro-batch has weight={body.weight:g} and now gets {given:g}. It has "
+                    "one weight; scale the second loss instead."
+                )
+            body.weight = given
+        value = loss.item()
+        body.loss = value if body.loss is None else body.loss + value
+        if body.weight == 0:
+            return
+        if not math.isfinite(value):
+            raise RipstopError(
+                f"the loss is {value}, which is not finite. Check the samples, lower the learning "
+                "rate or clip gradients; give weight=0 if the micro-batch has no targets."
+            )
+        loss.backward()
+
+    def record(self, **values: SupportsFloat) -> None:
+        """Notes the micro-batch's means. `metrics` gives them for the whole batch."""
+        body = self._open_body("record")
+        if "loss" in values:
+            raise UsageError("step.backward records the loss. Give this value another name.")
+        body.records |= {name: _number(name, value) for name, value in values.items()}
+
+    @property
+    def loss(self) -> float:
+        """The whole batch's weighted mean loss; NaN if no micro-batch had any weight."""
+        return self._committed().get("loss", (math.nan, 0))[0]
+
+    @property
+    def weight(self) -> float:
+        """The total weight behind `loss`."""
+        return self._committed().get("loss", (math.nan, 0.0))[1]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The whole batch's weighted mean of each recorded value."""
+        return {name: mean for name, (mean, _) in self._committed().items() if name != "loss"}
+
+    def _open_body(self, method: str) -> _Body:
+        if self._body is None:
+            raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step`.")
+        return self._body
+
+    def _committed(self) -> dict[str, tuple[float, float]]:
+        if self._means is None or self._buffers is not None:
+            raise UsageError("a step's loss and metrics are known only after its inner loop.")
+        return self._means
+
+    def _rewind(self) -> bool:
+        """After a fault in the inner loop, returns to the boundary's state if that is possible."""
+        if self._buffers is not None:
+            self._buffers.reset()
+        return self._mark.rewind()
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{name} must be a single number, but is {value!r}.") from None

@@ -1,0 +1,135 @@
+"""Python values as JSON that keeps their types, with tensors set aside by name.
+
+Plain JSON would turn integer keys into strings and tuples into lists, and pickle would run code
+from a checkpoint. Here every JSON object is one tag and its content.
+"""
+
+import base64
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ripstop.errors import UsageError
+from ripstop.tensors import is_dense
+
+_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_COLLECTIONS = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_TAGS: dict[type, str] = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS).items()}
+
+
+def is_code(value: object) -> bool:
+    """Functions in a state_dict come from the script, which every worker has."""
+    return callable(value) and not isinstance(value, torch.nn.Module)
+
+
+def encode(value: Any, name: str, tensors: dict[str, Tensor], *, skip_code: bool = False) -> str:
+    """Returns `value` as JSON, and adds its tensors to `tensors` under names that begin `name`."""
+    return json.dumps(_Encoder(tensors, skip_code).encode(value, name), separators=(",", ":"))
+
+
+def decode(text: str, tensors: Mapping[str, Tensor]) -> Any:
+    """The inverse of `encode`. The result has its own copy of each tensor."""
+    return json.loads(text, object_hook=lambda tagged: _decode(*tagged.popitem(), tensors))
+
+
+class _Encoder:
+    def __init__(self, tensors: dict[str, Tensor], skip_code: bool) -> None:
+        self._tensors = tensors
+        self._skip_code = skip_code
+
+    def encode(self, value: Any, path: str) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if isinstance(value, Tensor):
+            return self._tensor(value, path)
+        if kind is list:
+            return self._items(value, path)
+        if kind in _MAPPINGS.values():
+            return {_TAGS[kind]: self._pairs(value, path)}
+        if kind in _COLLECTIONS.values():
+            ordered = value if isinstance(value, tuple) else sorted(value, key=repr)
+            return {_TAGS[kind]: self._items(ordered, path)}
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return {"default_dict": [value.default_factory.__name__, self._pairs(value, path)]}
+        if kind is deque:
+            return {"deque": [self._items(value, path), value.maxlen]}
+        if kind is complex:
+            return {"complex": repr(value)}
+        if kind is bytes:
+            return {"bytes": base64.b64encode(value).decode()}
+        if kind is torch.dtype:
+            return {"dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            tag = "array" if isinstance(value, np.ndarray) else "scalar"
+            return {tag: self._tensor(torch.from_numpy(np.array(value)), path)}
+        raise UsageError(
+            f"cannot carry {path}, which is a {kind.__qualname__}. Use tensors, arrays, numbers, "
+            "strings and Python's containers of them."
+        )
+
+    def _items(self, items: Any, path: str) -> list[Any]:
+        return [self.encode(item, f"{path}.{index}") for index, item in enumerate(items)]
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: str) -> list[Any]:
+        return [
+            [self.encode(key, path), self.encode(item, f"{path}.{key}")]
+            for key, item in mapping.items()
+            if not (self._skip_code and is_code(item))
+        ]
+
+    def _tensor(self, tensor: Tensor, path: str) -> Any:
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            # Left uncoalesced, because the order of its entries decides later roundings.
+            parts = self._items([tensor._indices(), tensor._values()], path)
+            return {"sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
+        while path in self._tensors:
+            path += "'"
+        self._tensors[path] = tensor
+        strides = tensor.stride() if is_dense(tensor) else None
+        return {"tensor": [path, strides, tensor.dtype == torch.complex128]}
+
+
+def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match tag:
+        case "tensor":
+            name, strides, is_complex = content
+            stored = torch.view_as_complex(tensors[name].clone()) if is_complex else tensors[name]
+            if strides is None:
+                return stored.clone()
+            return stored.new_empty_strided(stored.shape, strides).copy_(stored)
+        case "sparse":
+            indices, entries, shape, coalesced = content
+            return torch.sparse_coo_tensor(
+                indices, entries, shape, is_coalesced=coalesced, check_invariants=True
+            )
+        case "array":
+            return content.numpy()
+        case "scalar":
+            return content.numpy()[()]
+        case "float":
+            return float(content)
+        case "complex":
+            return complex(content)
+        case "bytes":
+            return base64.b64decode(content)
+        case "dtype":
+            return getattr(torch, content)
+        case "deque":
+            return deque(*content)
+        case "default_dict":
+            return defaultdict(_FACTORIES[content[0]], content[1])
+        case _ if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(content))
+        case _:
+            return _COLLECTIONS[tag](content)

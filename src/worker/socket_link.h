@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "net/channel.h"
+#include "worker/link.h"
+
+namespace ripstop {
+
+/// An agent gives each process its socket under this number, and sets this variable.
+inline constexpr int kLinkFd = 3;
+inline constexpr const char* kLinkVariable = "RIPSTOP_LINK";
+
+/// The link to a server on this host. Heartbeats come from a thread of its own, so a worker that
+/// is merely slow, or holds an interpreter's lock, never looks dead.
+class SocketLink : public Link {
+ public:
+  /// Waits for the Welcome. Throws Dismissed if none will come.
+  explicit SocketLink(Fd socket);
+  ~SocketLink() override;
+
+  [[nodiscard]] const Welcome& welcome() const override { return welcome_; }
+  void send(const ToCoordinator& message) override;
+  ToWorker receive() override;
+  bool is_leader() override;
+  void leave() noexcept override { leaving_ = true; }
+  std::shared_ptr<const Buffer> allocate(std::size_t size) override;
+  std::shared_ptr<const Buffer> open(BufferId id) override;
+
+ private:
+  std::optional<ToWorker> filter(const std::string& frame);
+  void beat();
+
+  Channel channel_;
+  Welcome welcome_;
+  std::atomic<bool> leader_ = false;
+  std::atomic<bool> leaving_ = false;
+
+  std::mutex sending_;  // Also guards the next three.
+  std::map<BufferId, std::weak_ptr<const Buffer>> owned_;
+  std::uint32_t last_serial_ = 0;
+  bool closing_ = false;
+  std::condition_variable wake_;
+
+  std::mutex receiving_;  // Also guards the next three.
+  std::map<BufferId, std::shared_ptr<const Buffer>> lent_;
+  std::map<BufferId, std::shared_ptr<const Buffer>> revoked_;  // Until the next `receive`.
+  std::optional<ToWorker> read_ahead_;
+
+  std::thread heart_;
+};
+
+}  // namespace ripstop
