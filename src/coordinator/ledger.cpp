@@ -119,7 +119,8 @@ void Ledger::check_environment(const Enter& entry, bool resuming, Verdict& verdi
 void Ledger::extend(std::uint32_t call, std::uint64_t epochs) {
   auto& finished = manifest_.finished;
   if (call == current()) {
-    if (manifest_.open && training()) manifest_.open->spec.epochs = epochs;
+    // Fewer stay a mismatch: the state may be past them already.
+    if (training() && epochs > manifest_.open->spec.epochs) manifest_.open->spec.epochs = epochs;
     return;
   }
   const FinishedCall& last = finished[call];

@@ -325,6 +325,20 @@ TEST_F(CoordinatorTest, AResumeWithMoreEpochsReopensTheLastTrainingCall) {
   EXPECT_EQ(admit.state, (BufferId{kStore, manifest.number}));
 }
 
+TEST_F(CoordinatorTest, AResumeWithinACallTakesMoreEpochsButNotFewer) {
+  Manifest manifest{.number = 1, .open = OpenCall{entry().spec, {6, 2, 0}, 1}};
+  manifest.open->spec.epochs = 3;
+  start(1, manifest);
+  tell({1}, entry());
+  EXPECT_THAT(failure(), HasSubstr("epochs=3 and this script asks for 1"));
+
+  start(1, manifest);
+  Enter longer = entry();
+  longer.spec.epochs = 4;
+  tell({1}, longer);
+  EXPECT_EQ(sent_to<Admit>(1).size(), 1);
+}
+
 TEST_F(CoordinatorTest, AResumeInAnotherEnvironmentWarnsOnceAndGoesOn) {
   start(2, finished_run());
   Enter moved = entry();

@@ -41,6 +41,7 @@ class Trainer {
   std::uint64_t make(const Call& call, std::uint32_t number) {
     call_ = &call;
     number_ = number;
+    prefetched_.clear();
     const std::uint64_t result = call.trains ? train() : evaluate();
     surroundings_.work();
     model.absorb(result ^ job_.after_seed());
@@ -109,9 +110,19 @@ class Trainer {
     std::ranges::fill(model.uses, 0);
   }
 
+  /// Prefetches as a loader does, which finds a micro-batch by its seed.
+  std::optional<MicroBatch> next_batch() {
+    for (const MicroBatch& batch : job_.upcoming(3)) prefetched_[batch.load_seed] = batch.samples;
+    std::optional<MicroBatch> batch = job_.next_batch();
+    if (batch && prefetched_.contains(batch->load_seed)) {
+      batch->samples = prefetched_.at(batch->load_seed);
+    }
+    return batch;
+  }
+
   Total gradient(bool stops) {
     job_.begin_gradient(kParameters);
-    while (const std::optional<MicroBatch> batch = job_.next_batch()) {
+    while (const std::optional<MicroBatch> batch = next_batch()) {
       surroundings_.compute(number_, batch->engine);
       if (stops && batch->engine == 0) job_.stop();
       submit_gradients(*batch, model.compute(*batch));
@@ -160,7 +171,7 @@ class Trainer {
 
   std::uint64_t evaluate() {
     job_.begin_evaluation(call_->evaluation, call_->gathers);
-    while (const std::optional<MicroBatch> batch = job_.next_batch()) {
+    while (const std::optional<MicroBatch> batch = next_batch()) {
       surroundings_.compute(number_, batch->engine);
       const Output output = model.compute(*batch);
       Contribution contribution{.metrics = {{"loss", output.loss, output.weight}}};
@@ -189,6 +200,7 @@ class Trainer {
   const Call* call_ = nullptr;
   std::uint32_t number_ = 0;
   std::uint64_t first_step_ = 0;
+  std::map<std::uint64_t, std::vector<std::uint64_t>> prefetched_;
 };
 
 }  // namespace
