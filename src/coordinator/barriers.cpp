@@ -300,8 +300,8 @@ bool Coordinator::audit(const Cursor& cursor) {
 
 std::optional<BufferId> Coordinator::capture() {
   if (!barrier_.state && !barrier_.donor) {
-    barrier_.donor = roster_.leader().value();
-    send(*barrier_.donor, Capture{});
+    barrier_.donor = roster_.leader();
+    send(barrier_.donor.value(), Capture{});
   }
   return barrier_.state;
 }

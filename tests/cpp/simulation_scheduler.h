@@ -78,7 +78,7 @@ class Fiber {
   void yield() {
     to_caller_.pass();
     to_fiber_.await();
-    if (killed_) throw Killed{};
+    if (killed_) throw Killed{};  // NOLINT(bugprone-std-exception-baseclass)
   }
 
  private:
