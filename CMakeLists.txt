@@ -64,6 +64,11 @@ if(RIPSTOP_BUILD_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(ripstop_tests ${test_sources})
   target_link_libraries(ripstop_tests PRIVATE ripstop_core GTest::gmock_main)
+  add_executable(fit_line tests/cpp/programs/fit_line.cpp)
+  target_link_libraries(fit_line PRIVATE ripstop_core)
+  add_dependencies(ripstop_tests fit_line)
+  set_source_files_properties(tests/cpp/agent_test.cpp PROPERTIES COMPILE_DEFINITIONS
+                              RIPSTOP_FIT_LINE="$<TARGET_FILE:fit_line>")
   # Optimising GoogleTest's macros takes longer than running them.
   target_compile_options(ripstop_tests PRIVATE -O1)
   gtest_discover_tests(ripstop_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)

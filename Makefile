@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CORE := $(shell find include src -name '*.h' -o -name '*.cpp')
 BINDINGS := $(wildcard python/bindings/*.h python/bindings/*.cpp)
-CPP_TESTS := $(wildcard tests/cpp/*.h tests/cpp/*.cpp)
+CPP_TESTS := $(shell find tests/cpp -name '*.h' -o -name '*.cpp')
 
 .PHONY: build demo test test-cpp test-python lint format bench clean cpp-packages
 .NOTPARALLEL:

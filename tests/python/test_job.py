@@ -65,18 +65,17 @@ def test_the_order_depends_on_the_seed_and_the_epoch(model):
     assert batches(model, range(30), batch_size=10, epochs=2, seed=1) != seen
 
 
-def test_drop_last_max_steps_and_collate_fn(model):
+def test_drop_last_and_collate_fn(model):
     seen = batches(
         model,
         range(14),
         batch_size=2,
-        epochs=5,
+        epochs=2,
         shuffle=False,
         drop_last=True,
-        max_steps=3,
         collate_fn=lambda samples: torch.tensor(sum(samples)),
     )
-    assert seen == [[1, 5, 9], [13, 17, 21], [1, 5, 9]]
+    assert seen == [[1, 5, 9], [13, 17, 21]] * 2
 
 
 def test_augmentation_differs_for_every_sample_and_epoch_also_in_loader_processes(model):
@@ -123,6 +122,15 @@ def test_gradient_loss_and_metrics_are_those_of_the_whole_batch(model):
             torch.testing.assert_close(actual.grad, expected.grad)
 
 
+def test_a_plain_backward_counts_like_that_of_the_step(model):
+    data, plain = zoo.points(11), copy.deepcopy(model)
+    zoo.classify(plain, data.tensors).backward()
+    for step in make_job(model).steps(data, batch_size=4, epochs=1):
+        for batch in step:
+            zoo.classify(model, batch).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+
+
 def test_an_unused_parameter_has_no_gradient():
     case, optimizer, _ = zoo.build("unused")
     used = []
@@ -161,7 +169,7 @@ def test_evaluate_counts_each_sample_once_and_gathers_in_order(model):
 
 def test_evaluate_restores_modes_and_random_state():
     model = zoo.mlp(nn.Dropout(), nn.BatchNorm1d(9).eval())
-    job = make_job(model)
+    job, data = make_job(model), zoo.points()
     modes = [module.training for module in model.modules()]
 
     def score(batch):
@@ -172,7 +180,7 @@ def test_evaluate_restores_modes_and_random_state():
     ripstop.seed(4)
     expected = draw()
     ripstop.seed(4)
-    job.evaluate(zoo.points(), score, batch_size=4)
+    job.evaluate(data, score, batch_size=4)
     assert torch.equal(draw(), expected)
     assert [module.training for module in model.modules()] == modes
 
@@ -223,7 +231,7 @@ def test_a_bad_job_option_is_named(model, name, value):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("batch_size", 0), ("epochs", -1), ("max_steps", -1), ("loader_workers", -1)],
+    [("batch_size", 0), ("epochs", -1), ("loader_workers", -1)],
 )
 def test_a_bad_steps_option_is_named(model, name, value):
     with pytest.raises(ripstop.UsageError, match=name):
@@ -255,11 +263,6 @@ def call_backward_after_the_inner_loop(step, loss):
     step.backward(loss(batch))
 
 
-def call_backward_on_the_loss(step, loss):
-    for batch in step:
-        loss(batch).backward()
-
-
 def give_a_negative_weight(step, loss):
     for batch in step:
         step.backward(loss(batch), weight=-1)
@@ -271,7 +274,6 @@ def give_a_negative_weight(step, loss):
         leave_the_inner_loop,
         skip_the_inner_loop,
         call_backward_after_the_inner_loop,
-        call_backward_on_the_loss,
         give_a_negative_weight,
     ],
 )

@@ -43,7 +43,7 @@ def test_fit_equals_a_plain_loop_with_clipping_scheduler_and_validation(model, i
     def build(model):
         optimizer = zoo.sgd(model)
         if interval == "plateau":
-            return optimizer, lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+            return optimizer, lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
         return optimizer, lr_scheduler.ExponentialLR(optimizer, 0.8)
 
     train_set, val_set, plain = zoo.points(), zoo.points(23), copy.deepcopy(model)
@@ -174,7 +174,7 @@ def test_the_best_model_is_kept_while_training_gets_worse(model):
         def on_epoch_end(self, trainer, epoch):
             snapshots.append(copy.deepcopy(model.state_dict()))
             if epoch == 1:
-                model[2].weight.data *= -20
+                model[2].bias.data[0] += 100
 
     data = zoo.points()
     trainer = make_trainer(model, callbacks=[Spoiler()], keep_best="loss")
