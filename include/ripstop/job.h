@@ -19,6 +19,7 @@
 #include <string>
 #include <vector>
 
+#include "ripstop/data.h"
 #include "ripstop/metric.h"
 #include "ripstop/state.h"
 #include "ripstop/tensor.h"
@@ -30,39 +31,18 @@ struct JobOptions {
   std::uint32_t engines = 8;
   std::uint64_t seed = 0;
   std::uint64_t checkpoint_every = 0;  ///< In steps; 0 for the end of each epoch.
-  /// Where to count from, for a job that takes over from one whose run has ended.
-  std::uint64_t first_step = 0;
-  std::uint64_t first_epoch = 0;
-};
-
-/// A data set, as far as the core needs to know it.
-struct DataOptions {
-  std::uint64_t samples = 0;
-  std::uint64_t batch_size = 1;
-  /// A digest for each of `Job::fingerprint_batches`; empty for one that could not be loaded.
-  std::vector<std::string> fingerprint;
-};
-
-struct StepsOptions {
-  DataOptions data;
-  std::uint64_t epochs = 1;
-  bool shuffle = true;
-  bool drop_last = false;
+  Place place;                         ///< Where to begin, for a job that takes over from another.
+  std::string device = "cpu";          ///< For `ripstop status`.
 };
 
 struct Step {
   std::uint64_t index = 0;
   std::uint64_t epoch = 0;
+  /// In a stream, this and `is_last` hold only once the gradient is committed.
   bool ends_epoch = false;
+  bool is_last = false;           ///< The call runs out of epochs or steps with it.
   std::uint64_t before_seed = 0;  ///< For the code before the micro-batches.
   std::uint64_t update_seed = 0;  ///< For the code after them.
-};
-
-struct MicroBatch {
-  std::uint32_t engine = 0;  ///< In an evaluation, the number of the batch.
-  std::vector<std::uint64_t> samples;
-  std::uint64_t load_seed = 0;
-  std::uint64_t compute_seed = 0;
 };
 
 /// The result of one micro-batch. `Job::submit` copies what it needs.
@@ -72,6 +52,8 @@ struct Contribution {
   Metrics metrics;                  ///< A step's "loss" goes to the event log.
   /// From engine 0 of a step, the model's buffers. In an evaluation, the tensors to gather.
   std::vector<Tensor> tensors;
+  std::optional<ShardProgress> shard;  ///< If the micro-batch has one.
+  double loading_s = 0;                ///< For `ripstop status`.
 };
 
 class Job {
@@ -92,6 +74,8 @@ class Job {
   /// The boundary, where checkpoints, hand-overs and leaving happen. None means that the call has
   /// ended.
   std::optional<Step> next_step();
+  /// The step in progress.
+  [[nodiscard]] Step step() const;
 
   /// Leaves the loop from within a step, which all workers must do. The state is copied now, but
   /// saved only once `Worker::settle` confirms that no exception was the cause.
@@ -108,14 +92,18 @@ class Job {
   /// For the code that follows a call.
   [[nodiscard]] std::uint64_t after_seed() const;
   [[nodiscard]] std::uint64_t step_index() const;
-  [[nodiscard]] std::uint64_t epoch() const;
+  [[nodiscard]] Place place() const;
+
+  /// Adds an evaluation's further results to the event log, if this worker leads.
+  void log_evaluation(const Metrics& metrics);
 
   // Passes over micro-batches
 
   /// Starts the step's gradient. Called again after the commit, it repeats the same micro-batches.
   void begin_gradient(std::span<const Parameter> parameters);
 
-  /// Starts an evaluation, within a step or between calls. May restore the state.
+  /// Starts an evaluation, within a step or between calls. May restore the state. In a stream,
+  /// each of its micro-batches is a whole shard.
   void begin_evaluation(const DataOptions& data, bool gather);
 
   /// This worker's next micro-batch, which `submit` must answer. None means that the pass is
@@ -124,6 +112,7 @@ class Job {
   void submit(const Contribution& contribution);
 
   /// Up to `count` micro-batches that `next_batch` will give if the roster stays as it is.
+  /// They end with the epoch, and in a stream with the step.
   [[nodiscard]] std::vector<MicroBatch> upcoming(std::size_t count) const;
 
   // The committed pass, until the next one or the next boundary

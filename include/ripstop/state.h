@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ripstop/tensor.h"
@@ -16,7 +17,12 @@ struct Field {
   bool operator==(const Field&) const = default;
 };
 
-/// Tensors, and text for all that is not a tensor. Names are unique within each list.
+/// A state may have a field of this name: a JSON list of the tensors that are not expected to
+/// change. Checkpoints write those only when they have.
+inline constexpr std::string_view kFrozenField = "frozen";
+
+/// Tensors, and text for all that is not a tensor. Names are unique within each list. In a state,
+/// those that begin with "data." are the core's.
 struct Snapshot {
   std::vector<Tensor> tensors;
   std::vector<Field> fields;

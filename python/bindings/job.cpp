@@ -1,6 +1,7 @@
 #include "ripstop/job.h"
 
 #include "bindings.h"
+#include "ripstop/results.h"
 
 namespace ripstop::python {
 namespace {
@@ -38,6 +39,12 @@ class PythonJob : private PythonState, public Job {
       : PythonState(state), Job(worker, *this, options) {}
 };
 
+Metrics metrics_from(const std::vector<RawMetric>& raw) {
+  Metrics metrics;
+  for (const auto& [name, value, weight] : raw) metrics.push_back({name, value, weight});
+  return metrics;
+}
+
 void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw) {
   std::vector<Parameter> parameters;
   parameters.reserve(raw.size());
@@ -47,17 +54,19 @@ void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw) {
 }
 
 void submit(PythonJob& job, double weight, const std::vector<RawGradient>& gradients,
-            const std::vector<RawMetric>& metrics, const std::vector<RawTensor>& tensors) {
-  Contribution contribution{.weight = weight, .tensors = from_raw(tensors)};
+            const std::vector<RawMetric>& metrics, const std::vector<RawTensor>& tensors,
+            const std::optional<ShardProgress>& shard, double loading_s) {
+  Contribution contribution{.weight = weight,
+                            .metrics = metrics_from(metrics),
+                            .tensors = from_raw(tensors),
+                            .shard = shard,
+                            .loading_s = loading_s};
   for (const RawGradient& raw : gradients) {
     Gradient& gradient = contribution.gradients.emplace_back();
     if (!raw) continue;
     gradient.form = raw->second ? GradientForm::kSparse : GradientForm::kDense;
     gradient.data = pointer(raw->first);
     if (raw->second) gradient.rows = *raw->second;
-  }
-  for (const auto& [name, value, metric_weight] : metrics) {
-    contribution.metrics.push_back({name, value, metric_weight});
   }
   job.submit(contribution);
 }
@@ -73,50 +82,59 @@ void bind_records(nb::module_& module) {
       .value("ABSENT", GradientForm::kAbsent)
       .value("DENSE", GradientForm::kDense)
       .value("SPARSE", GradientForm::kSparse);
-  nb::class_<DataOptions>(module, "DataOptions")
-      .def(nb::init<std::uint64_t, std::uint64_t, std::vector<std::string>>());
   nb::class_<JobOptions>(module, "JobOptions")
-      .def(nb::init<std::uint32_t, std::uint64_t, std::uint64_t, std::uint64_t, std::uint64_t>(),
-           "engines"_a, "seed"_a, "checkpoint_every"_a, "first_step"_a, "first_epoch"_a);
+      .def(nb::init<std::uint32_t, std::uint64_t, std::uint64_t, Place, std::string>(), "engines"_a,
+           "seed"_a, "checkpoint_every"_a, "place"_a, "device"_a);
   nb::class_<Step>(module, "Step")
       .def_ro("index", &Step::index)
       .def_ro("epoch", &Step::epoch)
       .def_ro("ends_epoch", &Step::ends_epoch)
+      .def_ro("is_last", &Step::is_last)
       .def_ro("before_seed", &Step::before_seed)
       .def_ro("update_seed", &Step::update_seed);
-  nb::class_<MicroBatch>(module, "MicroBatch")
-      .def_ro("engine", &MicroBatch::engine)
-      .def_ro("samples", &MicroBatch::samples)
-      .def_ro("load_seed", &MicroBatch::load_seed)
-      .def_ro("compute_seed", &MicroBatch::compute_seed);
+}
+
+void bind_results(nb::module_& module) {
+  module.def("restore_checkpoint", [](const std::filesystem::path& directory, nb::handle object) {
+    PythonState state(object);
+    return restore_checkpoint(directory, state);
+  });
+  module.def("restore_export", [](const std::filesystem::path& file, nb::handle object) {
+    PythonState state(object);
+    restore_export(file, state);
+  });
 }
 
 }  // namespace
 
 void bind_job(nb::module_& module) {
   bind_records(module);
-  module.def("steps_per_epoch", &steps_per_epoch);
+  bind_results(module);
   module.def("fingerprint_batches", &Job::fingerprint_batches);
 
   nb::class_<PythonJob>(module, "Job")
       .def(nb::init<Worker&, nb::handle, const JobOptions&>(), nb::keep_alive<1, 2>())
-      .def(
-          "begin_steps",
-          [](PythonJob& job, const DataOptions& data, std::uint64_t epochs, bool shuffle,
-             bool drop_last) { job.begin_steps({data, epochs, shuffle, drop_last}); },
-          WithoutGil())
+      .def("begin_steps", &Job::begin_steps, WithoutGil())
       .def("next_step", &Job::next_step, WithoutGil())
+      .def("step", &Job::step)
       .def("leave_steps", &Job::leave_steps, WithoutGil())
       .def("stop", &Job::stop, WithoutGil())
       .def("set_result", &Job::set_result)
       .def("result", &Job::result)
       .def("after_seed", &Job::after_seed)
       .def("step_index", &Job::step_index)
-      .def("epoch", &Job::epoch)
+      .def("place", &Job::place)
+      .def(
+          "log_evaluation",
+          [](PythonJob& job, const std::vector<RawMetric>& raw) {
+            job.log_evaluation(metrics_from(raw));
+          },
+          WithoutGil())
       .def("begin_gradient", &begin_gradient, WithoutGil())
       .def("begin_evaluation", &Job::begin_evaluation, WithoutGil())
       .def("next_batch", &Job::next_batch, WithoutGil())
-      .def("submit", &submit, WithoutGil())
+      .def("submit", &submit, "weight"_a, "gradients"_a, "metrics"_a, "tensors"_a, "shard"_a.none(),
+           "loading_s"_a, WithoutGil())
       .def("upcoming", &Job::upcoming)
       .def("metrics", &metrics)
       .def("tensors", [](const PythonJob& job) { return to_raw(job.tensors()); })

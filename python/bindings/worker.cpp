@@ -75,6 +75,7 @@ void bind_worker(nb::module_& module) {
       .def(
           "set_environment",
           [](Worker& worker, const RawFields& fields) { worker.set_environment(from_raw(fields)); })
+      .def("threads_for", &Worker::threads_for)
       .def("is_leader", &Worker::is_leader)
       .def("leave_on_sigterm", &leave_on_sigterm)
       .def("request_stop", &Worker::request_stop, WithoutGil())

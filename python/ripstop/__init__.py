@@ -10,21 +10,29 @@ from ripstop.errors import JobFailed, MismatchError, RipstopError, StorageError,
 
 if TYPE_CHECKING:
     from ripstop.callback import Callback
-    from ripstop.job import Job, steps_per_epoch
+    from ripstop.data import steps_per_epoch
+    from ripstop.job import Job
+    from ripstop.metrics import Metric
     from ripstop.randomness import seed
     from ripstop.session import is_leader
     from ripstop.step import Step
+    from ripstop.stock_callbacks import AveragedWeights, EarlyStopping
+    from ripstop.stream import Stream
     from ripstop.trainer import Trainer
     from ripstop.weights import digest
 
 __all__ = [
+    "AveragedWeights",
     "Callback",
+    "EarlyStopping",
     "Job",
     "JobFailed",
+    "Metric",
     "MismatchError",
     "RipstopError",
     "Step",
     "StorageError",
+    "Stream",
     "Trainer",
     "UsageError",
     "digest",
@@ -35,14 +43,18 @@ __all__ = [
 
 # Loaded on first use, so that the command line answers without importing torch.
 _MODULES = {
+    "AveragedWeights": "stock_callbacks",
     "Callback": "callback",
+    "EarlyStopping": "stock_callbacks",
     "Job": "job",
+    "Metric": "metrics",
     "Step": "step",
+    "Stream": "stream",
     "Trainer": "trainer",
     "digest": "weights",
     "is_leader": "session",
     "seed": "randomness",
-    "steps_per_epoch": "job",
+    "steps_per_epoch": "data",
 }
 
 if not TYPE_CHECKING:

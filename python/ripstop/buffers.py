@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ripstop.tensors import is_dense, storable
+from ripstop.weights import plain_name
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
     for prefix, module in model.named_modules():
         for key, buffer in module._buffers.items():
             if buffer is None or buffer.layout == torch.strided:
-                yield Slot(f"{prefix}.{key}" if prefix else key, module, key)
+                yield Slot(plain_name(f"{prefix}.{key}" if prefix else key), module, key)
 
 
 class CommittedBuffers:

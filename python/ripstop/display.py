@@ -58,6 +58,8 @@ class Display:
                     f"{n} {'nan' if v is None else f'{v:.4g}'}" for n, v in event["metrics"].items()
                 )
                 return f"evaluation after {counted(event['step'], 'step')}: {'  '.join(means)}"
+            case "stopping":
+                return "stopping at the end of this step, with a checkpoint"
             case "warning":
                 return f"warning: {event['message']}"
         return None

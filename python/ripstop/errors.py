@@ -28,6 +28,11 @@ class Dismissed(SystemExit):
     """The job no longer needs this worker, so the script ends here."""
 
 
+def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {choices}, but is {value!r}.")
+
+
 def whole_number(name: str, value: Any, *, least: int, below: int = 2**31) -> int:
     """Returns an argument as an int, or raises UsageError."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -1,5 +1,7 @@
 """A pass over a data set without gradients."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from ripstop import _core, randomness
 from ripstop.buffers import CommittedBuffers
 from ripstop.errors import UsageError
 from ripstop.loader import Loader
+from ripstop.source import Order
 from ripstop.tensors import Outgoing, borrow
 
 Evaluator = Callable[[Any], Mapping[str, Any]]
@@ -23,32 +26,63 @@ class Weighted(NamedTuple):
     weight: float
 
 
+class Rows(NamedTuple):
+    """A value to gather, in an evaluation that takes the means of the others."""
+
+    tensor: Any
+
+
 def evaluate(
     core: _core.Job, model: nn.Module, loader: Loader, fn: Evaluator, *, gather: bool
 ) -> dict[str, Any]:
-    """Runs this worker's batches of the evaluation that `core` has begun."""
+    """Runs this worker's batches, or shards, of the evaluation that `core` has begun."""
     buffers = CommittedBuffers(model)
     with _eval_mode(model), torch.no_grad(), randomness.preserved():
         while (batch := core.next_batch()) is not None:
-            data = loader.load(batch, core)
-            randomness.reseed(batch.compute_seed)
-            _submit(core, fn(data), len(batch.samples), gather=gather)
-            buffers.reset()
-    if gather:
-        return {name: tensor.clone() for name, tensor in borrow(core.tensors()).items()}
-    return {name: mean for name, mean, _ in core.metrics()}
+            share = _Share(gather)
+            order: Order | None = Order.of(batch)
+            while order is not None:
+                started = time.perf_counter()
+                loaded = loader.load(order, core)
+                share.loading_s += time.perf_counter() - started
+                if loaded.samples:
+                    seed = (batch.compute_seed + order.step_in_epoch) % randomness.SEED_LIMIT
+                    randomness.reseed(seed)
+                    share.add(fn(loaded.data), loaded.samples)
+                    buffers.reset()
+                order = loaded.following
+            share.submit(core, streamed=loader.source.streamed)
+    gathered = {name: tensor.clone() for name, tensor in borrow(core.tensors()).items()}
+    return {name: mean for name, mean, _ in core.metrics()} | gathered
 
 
-def _submit(core: _core.Job, results: Any, samples: int, *, gather: bool) -> None:
-    if not isinstance(results, Mapping) or not all(isinstance(name, str) for name in results):
-        raise UsageError(
-            f"fn must return a dict with names as keys, but returned a {type(results).__name__}."
-        )
-    if gather:
-        tensors = Outgoing({name: _per_sample(name, v, samples) for name, v in results.items()})
-        core.submit(0, [], [], tensors.raw)
-    else:
-        core.submit(0, [], [(name, *_mean(v, samples)) for name, v in results.items()], [])
+class _Share:
+    """The results of one batch, or of all the batches of a shard."""
+
+    def __init__(self, gather: bool) -> None:
+        self.loading_s = 0.0
+        self._gather = gather
+        self._samples = 0
+        self._means: list[tuple[str, float, float]] = []
+        self._rows: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, results: Any, samples: int) -> None:
+        if not isinstance(results, Mapping) or not all(isinstance(name, str) for name in results):
+            raise UsageError(
+                "fn must return a dict with names as keys, but returned a "
+                f"{type(results).__name__}."
+            )
+        self._samples += samples
+        for name, value in results.items():
+            if self._gather or isinstance(value, Rows):
+                self._rows[name].append(_per_sample(name, value, samples))
+            else:
+                self._means.append((name, *_mean(value, samples)))
+
+    def submit(self, core: _core.Job, *, streamed: bool) -> None:
+        tensors = Outgoing({name: _joined(name, parts) for name, parts in self._rows.items()})
+        shard = _core.ShardProgress("", self._samples, True) if streamed else None
+        core.submit(0, [], self._means, tensors.raw, shard, self.loading_s)
 
 
 def _mean(value: Any, samples: int) -> Weighted:
@@ -58,13 +92,19 @@ def _mean(value: Any, samples: int) -> Weighted:
 
 
 def _per_sample(name: str, value: Any, samples: int) -> Tensor:
-    tensor = torch.as_tensor(value)
+    tensor = torch.as_tensor(value.tensor if isinstance(value, Rows) else value)
     if tensor.shape[:1] != (samples,):
         raise UsageError(
             f"with gather=True, {name!r} needs a row for each of the batch's {samples} samples, "
             f"but has the shape {list(tensor.shape)}."
         )
-    return tensor
+    return tensor.clone()
+
+
+def _joined(name: str, parts: list[Tensor]) -> Tensor:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise UsageError(f"cannot gather {name}: its rows differ in shape. Pad them to one shape.")
+    return torch.cat(parts)
 
 
 @contextmanager
@@ -74,6 +114,6 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        model.train(modes[0][1])  # For modules that do more in train() than set the flag.
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.train(training)  # Some modules do more in train() than set the flag.

@@ -67,6 +67,8 @@ class Gradients:
         for index, (parameter, total) in enumerate(self._totals.items()):
             form = core.gradient_form(index)
             if form == _core.GradientForm.DENSE:
+                if _is_shared(total):  # The script has kept the last step's `.grad`.
+                    total = self._totals[parameter] = torch.empty_like(total)
                 core.read_gradient(index, total.data_ptr())
                 parameter.grad = total.detach()
             elif form == _core.GradientForm.SPARSE:
@@ -76,6 +78,11 @@ class Gradients:
                 parameter.grad = torch.sparse_coo_tensor(
                     rows, entries, total.shape, is_coalesced=True, check_invariants=False
                 )
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # This is one user, and the tensor another.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def _has_rows(total: Tensor) -> bool:

@@ -27,35 +27,29 @@ class History:
 
     def clear(self) -> None:
         """Starts a new call to `fit`. The best model stays."""
-        self.text = "[]"  # The epochs as JSON, ready to go on record as the call's result.
-        self._loss_sum = 0.0
-        self._weight = 0.0
+        self.text = "[]"  # The rows as JSON, ready to go on record as the call's result.
+        self._sums: dict[str, tuple[float, float]] = {}  # Weighted values, and weights.
 
-    def epochs(self) -> list[dict[str, float]]:
+    def rows(self) -> list[dict[str, float]]:
         return list(json.loads(self.text))
 
     def add_step(self, step: Step) -> None:
-        if step.weight > 0:
-            self._loss_sum += step.weight * step.loss
-            self._weight += step.weight
+        for name, (mean, weight) in step._committed().items():
+            if weight > 0:
+                total, weights = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = total + weight * mean, weights + weight
 
-    def end_epoch(self, step: Step, validation: dict[str, float]) -> None:
-        loss = self._loss_sum / self._weight if self._weight > 0 else math.nan
-        entry = {"epoch": step.epoch, "step": step.index, "loss": loss}
-        entry |= {f"val_{name}": value for name, value in validation.items()}
-        self.text = json.dumps([*self.epochs(), entry])
-        self._loss_sum = self._weight = 0.0
+    def add_row(self, step: Step, validation: dict[str, float]) -> None:
+        row = {"epoch": step.epoch, "step": step.index, "loss": math.nan}
+        row |= {name: total / weight for name, (total, weight) in self._sums.items()}
+        row |= {f"val_{name}": value for name, value in validation.items()}
+        self.text = json.dumps([*self.rows(), row])
+        self._sums = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "epochs": self.text,
-            "loss_sum": self._loss_sum,
-            "weight": self._weight,
-            "best": self.best and vars(self.best),
-        }
+        return {"rows": self.text, "sums": self._sums, "best": self.best and vars(self.best)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.text = state["epochs"]
-        self._loss_sum = state["loss_sum"]
-        self._weight = state["weight"]
+        self.text = state["rows"]
+        self._sums = state["sums"]
         self.best = state["best"] and Best(**state["best"])

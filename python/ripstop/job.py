@@ -1,34 +1,47 @@
 """The user's own training loop."""
 
 import weakref
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ripstop import _core, evaluation, randomness, session
+from ripstop import _core, data, evaluation, randomness, session
 from ripstop.errors import UsageError, whole_number
 from ripstop.gradients import Gradients
 from ripstop.loader import Loader
-from ripstop.source import Collate, Source, length_of
+from ripstop.source import Collate
 from ripstop.state import CarriedState, Stateful
 from ripstop.step import Loop, Step
 from ripstop.tensors import RawSnapshot
 
+T = TypeVar("T")
+Engines = int | Callable[[int], int]
 
-def steps_per_epoch(
-    dataset: Any, *, batch_size: int, engines: int = 8, drop_last: bool = False
-) -> int:
-    """The number of steps in one epoch, for building schedulers."""
-    return _core.steps_per_epoch(
-        length_of(dataset),
-        whole_number("batch_size", batch_size, least=1),
-        whole_number("engines", engines, least=1),
-        bool(drop_last),
-    )
+
+@dataclass(frozen=True)
+class Steps:
+    """What `Job.steps` returns. It holds no iterator, so a `break` ends the call at once."""
+
+    _begin: Callable[[], Generator[Step, None, None]]
+
+    def __iter__(self) -> Generator[Step, None, None]:
+        return self._begin()
+
+
+@dataclass(frozen=True)
+class _Call:
+    dataset: Any
+    loader: Loader
+    epochs: int
+    max_steps: int
+    shuffle: bool
+    drop_last: bool
+    draw: Callable[[int, int], _core.Draw] | None
 
 
 class Job:
@@ -42,7 +55,9 @@ class Job:
             optimizer.step()
 
     Args:
-        engines: Micro-batches per step. The global batch is `batch_size * engines`.
+        model, optimizer: One each, or lists.
+        engines: Micro-batches per step, or a pure function that gives them for an epoch. The global
+            batch is `batch_size * engines`.
         state: Further objects to carry, each with `state_dict` and `load_state_dict`.
         seed: Of the sample order and of all randomness in the loop. The default is that of
             `ripstop.seed`, else that of `ripstop run --seed`.
@@ -54,55 +69,79 @@ class Job:
 
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: Optimizer,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
-        engines: int = 8,
+        engines: Engines = 8,
         state: Mapping[str, Stateful] | None = None,
         seed: int | None = None,
         checkpoint_every: int | None = None,
     ) -> None:
-        for name, value, kind in (("model", model, nn.Module), ("optimizer", optimizer, Optimizer)):
-            if not isinstance(value, kind):
-                raise UsageError(
-                    f"{name} must be a torch {kind.__name__}, but is a {type(value).__name__}."
-                )
+        models = listed("model", model, nn.Module)
         self.device = torch.device("cpu")
-        self._engines = whole_number("engines", engines, least=1)
+        self._engines = engines if callable(engines) else whole_number("engines", engines, least=1)
         self._seed = randomness.script_seed()
         if seed is not None:
             self._seed = whole_number("seed", seed, least=0, below=randomness.SEED_LIMIT)
         self._checkpoint_every = 0
         if checkpoint_every is not None:
             self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
-        self._carried = CarriedState(model, optimizer, state or {})
+        self._carried = CarriedState(
+            model if isinstance(model, nn.Module) else nn.ModuleList(models),
+            listed("optimizer", optimizer, Optimizer),
+            state or {},
+        )
         self._carried.capture()  # What cannot be carried is refused now, not at a checkpoint.
         self._carried.release()
-        self._gradients = Gradients()
-        self._step: Step | None = None
         # The text that goes on record when a call ends, and that of a call which was skipped.
         self._result: Callable[[], str] = str
         self._recorded_result = ""
+        self._last_stream: object = None
+        self._start_from(_core.Place(0, 0, 0, ""))
+
+    def _start_from(self, place: _core.Place) -> None:
+        """Leaves the present run, if any. The next call joins one, and goes on from `place`."""
+        self._place = place
+        self._core: _core.Job | None = None
+        self._session: session.Session | None = None
+        self._gradients = Gradients()
+        self._step: Step | None = None
         self._open_loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
-        self._bind(first_step=0, first_epoch=0)
 
-    def _bind(self, *, first_step: int, first_epoch: int) -> None:
-        self._session = session.current()
-        worker = self._session.worker
-        options = _core.JobOptions(
-            engines=self._engines,
-            seed=worker.seed if self._seed is None else self._seed,
-            checkpoint_every=self._checkpoint_every,
-            first_step=first_step,
-            first_epoch=first_epoch,
-        )
-        self._core = _core.Job(worker, self._carried, options)
-        self._session.apply_threads()
+    def _where(self) -> _core.Place:
+        return self._core.place() if self._core else self._place
 
-    def _begin_call(self) -> None:
+    def __getstate__(self) -> tuple[dict[str, Any], tuple[int, int, int, str]]:
+        own = {"_place", "_core", "_session", "_gradients", "_step", "_open_loop"}
+        at = self._where()
+        attributes = {name: value for name, value in vars(self).items() if name not in own}
+        return attributes, (at.step, at.epoch, at.step_in_epoch, at.shards)
+
+    def __setstate__(self, state: tuple[dict[str, Any], tuple[int, int, int, str]]) -> None:
+        vars(self).update(state[0])
+        self._start_from(_core.Place(*state[1]))
+
+    def _engines_in(self, epoch: int) -> int:
+        if not callable(self._engines):
+            return self._engines
+        return whole_number(f"engines({epoch})", self._engines(epoch), least=1)
+
+    def _begin_call(self) -> tuple[session.Session, _core.Job]:
         # In a notebook, a job goes on in a new run after an interrupt or an exception.
-        if self._session is not session.current():
-            self._bind(first_step=self._core.step_index(), first_epoch=self._core.epoch())
+        current = session.current()
+        if self._core is None or self._session is not current:
+            options = _core.JobOptions(
+                engines=self._engines_in(0),
+                seed=current.worker.seed if self._seed is None else self._seed,
+                checkpoint_every=self._checkpoint_every,
+                place=self._where(),
+                device=str(self.device),
+            )
+            if callable(self._engines):  # Any number of workers may come to share the cores.
+                current.worker.threads_for(_core.MAX_WORKERS)
+            self._session, self._core = current, _core.Job(current.worker, self._carried, options)
+        current.apply_threads()
+        return current, self._core
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -113,45 +152,79 @@ class Job:
         self,
         dataset: Any,
         *,
-        batch_size: int,
-        epochs: int = 1,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        max_steps: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
         collate_fn: Collate | None = None,
         loader_workers: int = 0,
-    ) -> Generator[Step, None, None]:
-        """The steps of `epochs` further epochs. A worker that joins or resumes gets only the rest.
+    ) -> Steps:
+        """The steps of further training. A worker that joins or resumes gets only the rest.
 
         Args:
-            dataset: Anything with `__len__` and `__getitem__`.
+            dataset: Anything with `__len__` and `__getitem__`, a `Stream`, or a streaming Hugging
+                Face data set.
             batch_size: Samples per engine.
-            drop_last: Leave out each epoch's last step if it is short.
+            epochs, max_steps: The call ends after either many. With neither, it takes one epoch.
+            drop_last: Leave out each epoch's last step if it is short; in a stream, each shard's
+                last micro-batch.
+            sampler: Gives each epoch's indices, in place of `shuffle`.
+            batch_sampler: Gives each micro-batch's indices, in place of `batch_size` too.
             loader_workers: Processes per worker that load micro-batches ahead.
         """
-        source = Source(dataset, batch_size, collate_fn)
-        steps_per_epoch(dataset, batch_size=batch_size, engines=self._engines, drop_last=drop_last)
-        loop = self._run(
-            source,
-            whole_number("epochs", epochs, least=0),
-            shuffle=bool(shuffle),
-            drop_last=bool(drop_last),
-            loader=_loader(source, loader_workers),
+        size = data.batch_size_with(batch_size, sampler, batch_sampler)
+        source = data.source_for(
+            dataset, size, collate_fn, shuffle=bool(shuffle), drop_last=bool(drop_last)
         )
-        self._close_loop()
-        self._open_loop = weakref.ref(loop)
-        return loop
+        order, draw = sampler if batch_sampler is None else batch_sampler, None
+        if order is not None:
+            if source.streamed:
+                raise UsageError("a stream has no indices for a sampler. Order it in its source.")
+            draw = data.drawing(order, batched=batch_sampler is not None)
+        call = _Call(
+            dataset,
+            Loader(source, loader_workers),
+            epochs=_limit("epochs", 1 if epochs is None and max_steps is None else epochs),
+            max_steps=_limit("max_steps", max_steps),
+            shuffle=bool(shuffle) and draw is None,
+            drop_last=bool(drop_last),
+            draw=draw,
+        )
 
-    def _run(
-        self, source: Source, epochs: int, *, shuffle: bool, drop_last: bool, loader: Loader
-    ) -> Generator[Step, None, None]:
-        self._begin_call()
-        core = self._core
-        loop = Loop(self._session, core, self._carried, self._gradients, loader)
-        with self._session.training(self), closing(loader):
-            core.begin_steps(source.options(fingerprint=True), epochs, shuffle, drop_last)
+        def begin() -> Generator[Step, None, None]:
+            self._close_loop()
+            loop = self._run(call)
+            self._open_loop = weakref.ref(loop)
+            return loop
+
+        return Steps(begin)
+
+    def _options_for(self, call: _Call) -> _core.StepsOptions:
+        source = call.loader.source
+        continues = call.dataset is self._last_stream
+        self._last_stream = call.dataset if source.streamed else None
+        return _core.StepsOptions(
+            data=source.options(self._engines_in(0), fingerprint=True),
+            epochs=call.epochs,
+            shuffle=call.shuffle,
+            drop_last=call.drop_last,
+            max_steps=call.max_steps,
+            continues_stream=continues,
+            engines=self._engines_in if callable(self._engines) else None,
+            draw=call.draw,
+        )
+
+    def _run(self, call: _Call) -> Generator[Step, None, None]:
+        current, core = self._begin_call()
+        loop = Loop(current, core, self._carried, self._gradients, call.loader)
+        with current.training(self), closing(call.loader), _compiling_by_shape():
+            core.begin_steps(self._options_for(call))
             self._recorded_result = core.result()
             try:
-                while (plan := self._next_step()) is not None:
+                while (plan := self._next_step(core)) is not None:
                     randomness.reseed(plan.before_seed)
                     self._step = Step(loop, plan)
                     yield self._step
@@ -163,15 +236,16 @@ class Job:
                 raise
             randomness.reseed(core.after_seed())
 
-    def _next_step(self) -> _core.Step | None:
-        self._core.set_result(self._result())
-        plan = self._core.next_step()
+    def _next_step(self, core: _core.Job) -> _core.Step | None:
+        core.set_result(self._result())
+        plan = core.next_step()
         self._carried.release()
         return plan
 
     def stop(self) -> None:
         """Ends the loop on every worker once this step is over. One worker's call is enough."""
-        self._core.stop()
+        if self._core is not None:
+            self._core.stop()
 
     def evaluate(
         self,
@@ -188,6 +262,7 @@ class Job:
         It runs in eval mode without gradients, and restores modes, buffers and random state.
 
         Args:
+            dataset: As for `steps`. A stream is read to its end, and gathered shard by shard.
             fn: Takes a batch and returns a dict. Each value is the batch's mean, or has a row for
                 each sample.
             gather: Return the rows of all samples, in order, instead of means.
@@ -195,24 +270,47 @@ class Job:
         Returns:
             A float for each name, in which each sample counts once; with `gather`, a tensor.
         """
-        source = Source(dataset, batch_size, collate_fn)
-        loader = _loader(source, loader_workers)
-        self._begin_call()
-        with self._session.passing(), closing(loader):
-            options = source.options(fingerprint=not self._session.in_loop)
-            self._core.begin_evaluation(options, bool(gather))
-            return evaluation.evaluate(self._core, self._carried.model, loader, fn, gather=gather)
+        loader = Loader(data.source_for(dataset, batch_size, collate_fn), loader_workers)
+        current, core = self._begin_call()
+        with current.passing(), closing(loader), _compiling_by_shape():
+            options = loader.source.options(self._engines_in(0), fingerprint=not current.in_loop)
+            core.begin_evaluation(options, bool(gather))
+            return evaluation.evaluate(core, self._carried.model, loader, fn, gather=gather)
 
     # For the session
 
     def _close_loop(self) -> None:
-        """A loop that was left by `break` stays open while a variable refers to it."""
+        """A loop that was left by `break` stays open while a variable refers to its iterator."""
         if (loop := self._open_loop()) is not None:
             loop.close()
 
     def _last_good_state(self) -> RawSnapshot | None:
-        return self._carried.capture() if self._step and self._step._rewind() else None
+        good = self._step is not None and self._step._rewind() and not self._carried.has_nan()
+        return self._carried.capture() if good else None
 
 
-def _loader(source: Source, processes: int) -> Loader:
-    return Loader(source, whole_number("loader_workers", processes, least=0))
+def listed(name: str, given: T | Sequence[T], kind: type[T]) -> list[T]:
+    """An argument that may be one object or a list of them."""
+    items: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items or [given]:
+        if not isinstance(item, kind):
+            raise UsageError(
+                f"{name} must be a torch {kind.__name__} or a list of them, but is a "
+                f"{type(item).__name__}."
+            )
+    return items
+
+
+def _limit(name: str, value: int | None) -> int:
+    return _core.NO_LIMIT if value is None else whole_number(name, value, least=0, below=2**63)
+
+
+def _compiling_by_shape() -> AbstractContextManager[object]:
+    """By default torch.compile picks its kernels by the shapes that this worker has seen so far."""
+    from torch._dynamo import config
+
+    limit = max(64, config.recompile_limit)
+    settings: AbstractContextManager[object] = config.patch(  # type: ignore[attr-defined]
+        automatic_dynamic_shapes=False, recompile_limit=limit
+    )
+    return settings

@@ -8,6 +8,7 @@ memory file.
 import io
 import os
 import pickle
+import select
 import signal
 import socket
 import struct
@@ -21,38 +22,55 @@ import torch
 from torch import Tensor
 
 from ripstop import _core
-from ripstop.errors import RipstopError
-from ripstop.source import Source
+from ripstop.errors import RipstopError, whole_number
+from ripstop.source import Loaded, Order, Source
 from ripstop.tensors import is_dense, memory_of
 
 _OFFSET = struct.Struct("<Q")
+_FROZEN_AFTER_S = 5
+_Key = tuple[int, int]
 
 
 class Loader:
     """With no processes, it loads each micro-batch when it is asked for."""
 
     def __init__(self, source: Source, processes: int) -> None:
-        self._source = source
-        self._count = processes
+        self.source = source
+        self._count = whole_number("loader_workers", processes, least=0)
         self._processes: list[_Process] = []
-        # By load seed, which differs for every step and engine.
-        self._ordered: dict[int, _Process] = {}
+        self._epoch = 0
+        self._ordered: dict[_Key, _Process] = {}
 
-    def load(self, batch: _core.MicroBatch, core: _core.Job) -> Any:
+    def load(self, order: Order, core: _core.Job) -> Loaded:
         if self._count == 0:
-            return self._source.load(batch.samples, batch.load_seed)
+            return self.source.load(order)
+        if order.epoch != self._epoch:  # New processes see what the script has done to the data.
+            self.close()
+            self._epoch = order.epoch
         while len(self._processes) < self._count:
-            self._processes.append(_Process(self._source, self._processes))
-        wanted = {b.load_seed: b for b in (batch, *core.upcoming(2 * self._count))}
-        for seed in self._ordered.keys() - wanted.keys():
-            self._ordered.pop(seed).cancel(seed)
-        for seed, upcoming in wanted.items():
-            if seed not in self._ordered:
-                self._ordered[seed] = min(self._processes, key=lambda process: process.backlog)
-                self._ordered[seed].order(upcoming)
-        return self._ordered.pop(batch.load_seed).take(batch.load_seed)
+            self._processes.append(_Process(self.source, self._processes))
+        wanted = {o.key: o for o in (order, *map(Order.of, core.upcoming(2 * self._count)))}
+        for key in [key for key in self._ordered.keys() - wanted if key[0] < order.step_in_epoch]:
+            self._ordered.pop(key).cancel(key)
+        for upcoming in wanted.values():
+            self._place(upcoming)
+        loaded = self._ordered.pop(order.key).take(order.key)
+        if loaded.following is not None:
+            self._place(loaded.following)
+        return loaded
+
+    def _place(self, order: Order) -> None:
+        if order.key in self._ordered:
+            return
+        if self.source.streamed:  # The process that has the shard open need not seek.
+            process = self._processes[order.shard % self._count]
+        else:
+            process = min(self._processes, key=lambda process: process.backlog)
+        self._ordered[order.key] = process
+        process.order(order)
 
     def close(self) -> None:
+        self._ordered.clear()
         while self._processes:
             self._processes.pop().kill()
 
@@ -63,8 +81,8 @@ class _Process:
     def __init__(self, source: Source, siblings: Sequence["_Process"]) -> None:
         self._socket: socket.socket
         self._socket, theirs = socket.socketpair()
-        self._orders: deque[int | None] = deque()  # None where cancelled.
-        self._answers: dict[int, IO[bytes]] = {}
+        self._orders: deque[_Key | None] = deque()  # None where cancelled.
+        self._answers: dict[_Key, IO[bytes]] = {}
         self._parent = os.getpid()
         with theirs:
             self._pid = os.fork()
@@ -78,31 +96,46 @@ class _Process:
     def backlog(self) -> int:
         return len(self._orders) + len(self._answers)
 
-    def order(self, batch: _core.MicroBatch) -> None:
-        self._orders.append(batch.load_seed)
+    def order(self, order: Order) -> None:
+        self._orders.append(order.key)
+        message = memoryview(pickle.dumps(order))
         with suppress(ConnectionError):  # `take` reports a dead loader.
-            self._socket.sendall(pickle.dumps((batch.samples, batch.load_seed)))
+            while message:
+                self._wait_for(select.POLLOUT)
+                message = message[self._socket.send(message, socket.MSG_DONTWAIT) :]
 
-    def cancel(self, seed: int) -> None:
-        if seed in self._answers:
-            self._answers.pop(seed).close()
+    def cancel(self, key: _Key) -> None:
+        if key in self._answers:
+            self._answers.pop(key).close()
         else:
-            self._orders[self._orders.index(seed)] = None
+            self._orders[self._orders.index(key)] = None
 
-    def take(self, seed: int) -> Any:
-        while seed not in self._answers:
+    def take(self, key: _Key) -> Loaded:
+        while key not in self._answers:
             answer = self._receive()
             if (answered := self._orders.popleft()) is None:
                 answer.close()
             else:
                 self._answers[answered] = answer
-        with self._answers.pop(seed) as answer:
+        with self._answers.pop(key) as answer:
             loaded, value = _read(answer)
         if not loaded:
             raise value
-        return value
+        return Loaded(*value)
+
+    def _wait_for(self, event: int) -> None:
+        """A slow loader may take any time, but one that a signal has stopped would never answer."""
+        poller = select.poll()
+        poller.register(self._socket, event)
+        stopped_s = 0
+        while not poller.poll(1000):
+            report = os.waitid(os.P_PID, self._pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            stopped_s = 0 if report is None else stopped_s + 1
+            if stopped_s >= _FROZEN_AFTER_S:
+                raise RipstopError(f"loader process {self._pid} has been stopped by a signal.")
 
     def _receive(self) -> IO[bytes]:
+        self._wait_for(select.POLLIN)
         with suppress(ConnectionError):
             for descriptor in socket.recv_fds(self._socket, 1, 1)[1]:
                 return open(descriptor, "rb")
@@ -129,10 +162,10 @@ def _serve(source: Source, connection: socket.socket) -> NoReturn:
         torch.set_num_threads(1)
         orders = connection.makefile("rb")
         while True:
-            samples, seed = pickle.load(orders)
+            order = pickle.load(orders)
             with open(os.memfd_create("ripstop-batch"), "w+b") as answer:
                 try:
-                    _write(answer, (True, source.load(samples, seed)))
+                    _write(answer, (True, source.load(order)))
                 except Exception as error:
                     _write(answer, (False, _portable(error)))
                 socket.send_fds(connection, [b"."], [answer.fileno()])

@@ -40,6 +40,12 @@ def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], saved: dict[
     optimizer.param_groups = groups
     state = {index_of.get(key, key): value for key, value in saved["state"].items()}
     optimizer.load_state_dict(saved | {"state": state, "param_groups": packed_groups})
+    # The script may hold the list of groups, or one of them, and torch has made new ones.
+    for own, loaded in zip(present, optimizer.param_groups, strict=False):
+        own.clear()
+        own.update(loaded)
+    present[:] = present[: len(groups)] + optimizer.param_groups[len(present) :]
+    optimizer.param_groups = present
 
     # torch casts all state to its parameter's type, which would round, say, NAdam's float32
     # scalars beside a bfloat16 parameter.

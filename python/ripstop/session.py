@@ -36,6 +36,10 @@ def begin(session: Session) -> None:
     _current = session
 
 
+def under_agent() -> bool:
+    return type(_current) is Session
+
+
 def is_leader() -> bool:
     """True on one live worker, and never on one that is catching up.
 
@@ -52,9 +56,9 @@ class Session:
         self._job: Job | None = None  # The last that trained.
         self._in_pass = False
         worker.set_environment(_environment())
-        self.apply_threads()
 
     def apply_threads(self) -> None:
+        """Not before the first call: the set-up must round alike on first and later workers."""
         if (threads := self.worker.threads) is not None:
             torch.set_num_threads(threads)
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from ripstop import _core
 from ripstop.display import Display
 from ripstop.errors import Dismissed, JobFailed, MismatchError
-from ripstop.runs import STOPPED_STATUS, new_run_folder
+from ripstop.runs import STOPPED_STATUS, claim_own_folder, release_own_folder
 from ripstop.session import Session
 
 if TYPE_CHECKING:
@@ -29,13 +27,17 @@ class StandaloneSession(Session):
     """Exceptions reach the script as they are. The run ends with the first, or with the process."""
 
     def __init__(self) -> None:
-        directory = Path(os.environ.get("RIPSTOP_DIR") or new_run_folder(sys.argv[0]))
+        directory = self._directory = claim_own_folder()
         self._display = Display(directory, shares_process=True)
         self._over = False
         self._left_loop = False
         self._signal: signal.Signals | None = None
         self._seen_exception = _last_unhandled_exception()
-        super().__init__(_core.Worker.standalone(directory, self._display.event))
+        try:
+            super().__init__(_core.Worker.standalone(directory, self._display.event))
+        except BaseException:
+            release_own_folder(directory)
+            raise
         atexit.register(self._at_exit)
 
     def is_over(self) -> bool:
@@ -97,6 +99,7 @@ class StandaloneSession(Session):
 
     def _conclude(self, outcome: _core.Outcome | None, *, quiet: bool = False) -> None:
         self._over = True
+        release_own_folder(self._directory)
         atexit.unregister(self._at_exit)
         self._display.close()
         if outcome is not None and not quiet:

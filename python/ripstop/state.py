@@ -1,11 +1,8 @@
 """The state that hand-overs and checkpoints carry."""
 
-import io
-import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,6 +10,7 @@ from ripstop import optimizer_state, values
 from ripstop.buffers import slots_of
 from ripstop.errors import MismatchError, UsageError
 from ripstop.tensors import Outgoing, RawSnapshot, borrow, storable
+from ripstop.weights import plain_name
 
 
 @runtime_checkable
@@ -25,14 +23,19 @@ class CarriedState:
     """The core calls `capture` and `restore` at boundaries."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, objects: Mapping[str, Stateful]
+        self, model: nn.Module, optimizers: Sequence[Optimizer], objects: Mapping[str, Stateful]
     ) -> None:
         self.model = model
-        self.optimizer = optimizer
+        self.optimizers = optimizers
         self.objects = dict(objects)
         self.variables: dict[Any, Any] = {}
         self._outgoing: Outgoing | None = None
         for name, item in objects.items():
+            if isinstance(item, Optimizer):
+                raise UsageError(
+                    f"state[{name!r}] is an optimizer, whose gradients would not be summed there. "
+                    "Pass lists of models and optimizers as the first two arguments."
+                )
             if not isinstance(item, Stateful):
                 raise UsageError(
                     f"state[{name!r}] is a {type(item).__name__}, which has no state_dict and "
@@ -42,11 +45,35 @@ class CarriedState:
             raise UsageError("the model has lazy parameters. Run one batch through it first.")
 
     def parameters(self) -> dict[str, Tensor]:
-        """The model's, and any others that the optimizer trains. Tied ones appear once."""
-        named: dict[str, Tensor] = {f"model.{n}": p for n, p in self.model.named_parameters()}
+        """The model's, and any others that an optimizer trains. Tied ones appear once."""
+        named: dict[str, Tensor] = {
+            f"model.{plain_name(name)}": p for name, p in self.model.named_parameters()
+        }
         known = set(named.values())
-        others = (p for g in self.optimizer.param_groups for p in g["params"] if p not in known)
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        others = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
         return named | {f"optimizer.parameter.{i}": p for i, p in enumerate(others)}
+
+    def has_nan(self) -> bool:
+        trained = (p for p in self.parameters().values() if p.requires_grad)
+        return any(parameter.isnan().any() for parameter in trained)
+
+    def _modules(self) -> dict[str, nn.Module]:
+        """Where torch.compile has wrapped a module, this has the module itself."""
+        return {plain_name(name): module for name, module in self.model.named_modules()}
+
+    def _frozen(self, tensors: Iterable[str]) -> list[str]:
+        """Frozen parameters, and their namesakes in copies of the model, such as the best."""
+        named = self.model.named_parameters(remove_duplicate=False)
+        names = {plain_name(name) for name, parameter in named if not parameter.requires_grad}
+
+        def is_frozen(path: str) -> bool:
+            if path.startswith("model."):
+                return path.removeprefix("model.") in names
+            parts = path.split(".")
+            return any(".".join(parts[i:]) in names for i in range(1, len(parts)))
+
+        return [path for path in tensors if is_frozen(path)] if names else []
 
     def _outline(self, parameters: Mapping[str, Tensor]) -> dict[str, str]:
         """What another script must have in common with this one."""
@@ -57,13 +84,13 @@ class CarriedState:
             for name, p in parameters.items()
         }
         outline |= {f"buffer {slot.name}": "a buffer" for slot in slots_of(self.model)}
-        outline["optimizer"] = type(self.optimizer).__name__
+        outline["optimizer"] = ", ".join(type(item).__name__ for item in self.optimizers)
         return outline | {f"state {n!r}": type(item).__name__ for n, item in self.objects.items()}
 
     def _modules_with_extra_state(self) -> dict[str, nn.Module]:
         return {
             name: module
-            for name, module in self.model.named_modules()
+            for name, module in self._modules().items()
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
 
@@ -76,12 +103,12 @@ class CarriedState:
         parts = {
             "outline": self._outline(parameters),
             "requires_grad": [name for name, p in parameters.items() if p.requires_grad],
-            "training": [name for name, m in self.model.named_modules() if m.training],
+            "training": [name for name, m in self._modules().items() if m.training],
             "extra_state": {
                 name: module.get_extra_state()
                 for name, module in self._modules_with_extra_state().items()
             },
-            "optimizer": optimizer_state.capture(self.optimizer, parameters),
+            "optimizers": [optimizer_state.capture(item, parameters) for item in self.optimizers],
             "job.state": self.variables,
         }
         parts |= {f"state.{name}": item.state_dict() for name, item in self.objects.items()}
@@ -89,6 +116,7 @@ class CarriedState:
             (name, values.encode(part, name, tensors, skip_code=name != "job.state"))
             for name, part in parts.items()
         ]
+        fields.append(("frozen", values.encode(self._frozen(tensors), "frozen", {})))
         self._outgoing = Outgoing(tensors)
         return self._outgoing.raw, fields
 
@@ -109,15 +137,15 @@ class CarriedState:
         for slot in slots_of(self.model):
             slot.set(tensors.get(f"model.{slot.name}"))
         for name, module in self.model.named_modules():
-            module.training = name in training
+            module.training = plain_name(name) in training
         for name, module in self._modules_with_extra_state().items():
             module.set_extra_state(parts["extra_state"][name])
         for name, item in self.objects.items():
             item.load_state_dict(_with_own_code(parts[f"state.{name}"], item))
         # Last, because loading a scheduler may set the learning rates.
-        optimizer_state.restore(self.optimizer, parameters, parts["optimizer"])
-        self.variables.clear()
-        self.variables.update(parts["job.state"])
+        for optimizer, saved in zip(self.optimizers, parts["optimizers"], strict=True):
+            optimizer_state.restore(optimizer, parameters, saved)
+        values.refill(self.variables, parts["job.state"])
 
 
 def _check_outline(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
@@ -135,48 +163,3 @@ def _with_own_code(saved: Any, item: Stateful) -> Any:
     if isinstance(own, dict) and isinstance(saved, dict):
         saved.update({key: value for key, value in own.items() if values.is_code(value)})
     return saved
-
-
-class BoundaryMark:
-    """Tells whether the state is still that of the last boundary, without having copied it.
-
-    A worker that fails in the inner loop can save its state for the retry. But the retry runs the
-    step's code before the inner loop again, so whatever that code changed must not be saved.
-    """
-
-    def __init__(self, state: CarriedState) -> None:
-        self._state = state
-        self._groups = [dict(group) for group in state.optimizer.param_groups]
-        self._stamp = self._take_stamp()
-
-    def rewind(self) -> bool:
-        """Undoes changes to the optimizer's groups. Returns whether nothing else has changed."""
-        self._state.optimizer.param_groups = self._groups
-        return self._take_stamp() == self._stamp
-
-    def _take_stamp(self) -> bytes:
-        state = self._state
-        versions = [p._version for group in self._groups for p in group["params"]]
-        objects = [item.state_dict() for item in state.objects.values()]
-        stamp = io.BytesIO()
-        _Stamper(stamp).dump((versions, objects, state.variables))
-        return stamp.getvalue()
-
-
-class _Stamper(pickle.Pickler):
-    """Pickle as a fast way to compare plain values. Nothing ever loads its output."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if value is tuple:
-            return NotImplemented
-        if isinstance(value, Tensor):
-            content: Any = (
-                value.tolist() if value.numel() == 1 and value.ndim == 0 else value._version
-            )
-        elif isinstance(value, np.ndarray | np.generic):
-            content = value.tobytes()
-        elif isinstance(value, Mapping):
-            content = list(value.items())
-        else:
-            content = repr(value)
-        return tuple, ((content,),)

@@ -1,19 +1,22 @@
 """One step of the user's own loop."""
 
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from torch import Tensor
 
 from ripstop import _core, randomness
+from ripstop.boundary import BoundaryMark
 from ripstop.buffers import CommittedBuffers
 from ripstop.errors import RipstopError, UsageError
 from ripstop.gradients import Gradients
 from ripstop.loader import Loader
 from ripstop.session import Session
-from ripstop.state import BoundaryMark, CarriedState
+from ripstop.source import Loaded, Order
+from ripstop.state import CarriedState
 from ripstop.tensors import Outgoing, borrow
 
 
@@ -32,7 +35,8 @@ class Loop:
 class _Body:
     """What the inner loop's body has said about its micro-batch."""
 
-    samples: int
+    loaded: Loaded
+    loading_s: float
     weight: float | None = None
     loss: float | None = None
     records: dict[str, float] = field(default_factory=dict)
@@ -47,15 +51,13 @@ class Step:
     Attributes:
         index: The step's number. It counts from 0, and continues across calls.
         epoch: Its epoch, likewise.
-        ends_epoch: Whether it is the epoch's last.
     """
 
     def __init__(self, loop: Loop, plan: _core.Step) -> None:
         self.index = plan.index
         self.epoch = plan.epoch
-        self.ends_epoch = plan.ends_epoch
+        self._plan = plan
         self._loop = loop
-        self._update_seed = plan.update_seed
         self._mark = BoundaryMark(loop.state)
         self._buffers: CommittedBuffers | None = None  # During a pass.
         self._body: _Body | None = None
@@ -68,14 +70,18 @@ class Step:
             raise UsageError(f"step {self.index} has ended.")
         with loop.session.passing():
             core.begin_gradient(gradients.begin(list(loop.state.parameters().values())))
+            self._mark.begin_pass()
             buffers = self._buffers = CommittedBuffers(loop.state.model)
             gradients.clear()
             while (batch := core.next_batch()) is not None:
-                data = loop.loader.load(batch, core)
-                randomness.reseed(batch.compute_seed)
-                body = self._body = _Body(len(batch.samples))
-                yield data
-                self._body = None
+                started = time.perf_counter()
+                loaded = loop.loader.load(Order.of(batch), core)
+                body = _Body(loaded, time.perf_counter() - started)
+                if loaded.samples:
+                    randomness.reseed(batch.compute_seed)
+                    self._body = body
+                    yield loaded.data
+                    self._body = None
                 self._submit(body, Outgoing(buffers.current() if batch.engine == 0 else {}))
                 gradients.clear()
                 buffers.reset()
@@ -83,24 +89,42 @@ class Step:
             buffers.commit(borrow(core.tensors()))
             gradients.assign(core)
             self._means = {name: (mean, weight) for name, mean, weight in core.metrics()}
-            randomness.reseed(self._update_seed)
+            self._plan = core.step()
+            randomness.reseed(self._plan.update_seed)
 
     def _submit(self, body: _Body, buffers: Outgoing) -> None:
         gradients = self._loop.gradients
-        weight = body.samples if body.weight is None else body.weight
+        weight = body.loaded.samples if body.weight is None else body.weight
         metrics = [(name, value, weight) for name, value in body.records.items()]
         if body.loss is not None:
             metrics.append(("loss", body.loss, weight))
         elif not gradients.exist():
             weight = 0  # The body skipped this micro-batch.
-        self._loop.core.submit(weight, gradients.collect(), metrics, buffers.raw)
+        shard = None
+        if self._loop.loader.source.streamed:
+            _, samples, following = body.loaded
+            shard = _core.ShardProgress(
+                following.position if following else "", samples, not following
+            )
+        self._loop.core.submit(
+            weight, gradients.collect(), metrics, buffers.raw, shard, body.loading_s
+        )
 
-    def backward(self, loss: Tensor, *, weight: SupportsFloat | None = None) -> None:
+    def backward(
+        self,
+        loss: Tensor,
+        *,
+        weight: SupportsFloat | None = None,
+        inputs: Iterable[Tensor] | None = None,
+        retain_graph: bool = False,
+    ) -> None:
         """Backpropagates the micro-batch's mean loss. Several calls on one micro-batch add up.
 
         Args:
             weight: What the mean is over, such as the number of tokens. The default is the number
                 of samples. A micro-batch of weight 0 is left out, and its loss may be NaN.
+            inputs: Only these parameters get a gradient, such as those of one model of a list.
+            retain_graph: Keep the graph for another call.
         """
         body = self._open_body("backward")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -121,10 +145,12 @@ class Step:
             return
         if not math.isfinite(value):
             raise RipstopError(
-                f"the loss is {value}, which is not finite. Check the samples, lower the learning "
-                "rate or clip gradients; give weight=0 if the micro-batch has no targets."
+                f"the loss is {value}, which is not finite. Check the samples, clip gradients, or "
+                "start anew with a lower learning rate. If the micro-batch has no targets, give it "
+                "weight 0, through step.backward(weight=) or the Trainer's weight_fn."
             )
-        loss.backward()
+        only = None if inputs is None else [tensor for tensor in inputs if tensor.requires_grad]
+        loss.backward(inputs=only, retain_graph=retain_graph)
 
     def record(self, **values: SupportsFloat) -> None:
         """Notes the micro-batch's means. `metrics` gives them for the whole batch."""
@@ -132,6 +158,21 @@ class Step:
         if "loss" in values:
             raise UsageError("step.backward records the loss. Give this value another name.")
         body.records |= {name: _number(name, value) for name, value in values.items()}
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether it is the epoch's last."""
+        return self._settled_plan().ends_epoch
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the call runs out of epochs or steps with it."""
+        return self._settled_plan().is_last
+
+    def _settled_plan(self) -> _core.Step:
+        if self._loop.loader.source.streamed and self._means is None:
+            raise UsageError("whether a stream ends with a step is known after the inner loop.")
+        return self._plan
 
     @property
     def loss(self) -> float:

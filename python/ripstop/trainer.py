@@ -1,8 +1,7 @@
 """The short way to train."""
 
 import inspect
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from numbers import Real
 from typing import Any, Literal
@@ -12,16 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ripstop import gradients
+from ripstop import data, gradients, session
 from ripstop.callback import Callback
-from ripstop.errors import UsageError
+from ripstop.errors import UsageError, one_of, whole_number
+from ripstop.evaluation import Weighted
 from ripstop.history import Best, History
-from ripstop.job import Job
-from ripstop.objective import LossFunction, Objective, WeightFunction
-from ripstop.source import Collate, length_of
+from ripstop.job import Engines, Job
+from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
+from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
+from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
 from ripstop.weights import tensors_of
+
+StepResult = Tensor | Mapping[str, Any] | None
 
 
 class Trainer:
@@ -31,14 +34,20 @@ class Trainer:
     `loss_fn`, a mapping's "labels" go to that instead of to the model.
 
     Args:
-        engines, state, seed, checkpoint_every: As for `Job`.
-        scheduler: Stepped after each `scheduler_interval`. ReduceLROnPlateau is stepped after each
-            validation, with the loss, or in its "max" mode with the accuracy.
-        clip_norm: The limit for the norm of the whole batch's gradient.
+        model, optimizer, engines, state, seed, checkpoint_every: As for `Job`.
+        scheduler: One or a list, stepped after each `scheduler_interval`. ReduceLROnPlateau is
+            stepped after each validation, with the loss, or in its "max" mode with the accuracy.
+        clip_norm: The limit for the norm of the whole batch's gradient, for each optimizer.
         weight_fn: Gives a micro-batch's weight. The default is the number of class targets that
             count in the loss, else the number of samples.
+        step_fn: `step_fn(batch, step)` replaces the forward pass. It returns the loss, or a dict of
+            means to record, with perhaps a "loss", and "outputs" and "targets" for the metrics. It
+            may call `step.backward` itself instead of returning a loss.
+        eval_fn: `eval_fn(batch)` does the same in a validation.
+        metrics: By name, each a `Metric` or a function of (outputs, targets).
         keep_best: The validation metric by which to keep a copy of the best model, in `best` and
             in the run folder's best.safetensors.
+        keep_best_mode: The default is "min" for a name that ends in "loss", else "max".
 
     Attributes:
         model, optimizer, scheduler: As given.
@@ -47,60 +56,71 @@ class Trainer:
 
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: Optimizer,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: LossFunction | None = None,
         *,
-        engines: int = 8,
-        scheduler: LRScheduler | None = None,
+        engines: Engines = 8,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         scheduler_interval: Literal["step", "epoch"] = "step",
         clip_norm: float | None = None,
         callbacks: Iterable[Callback] = (),
         weight_fn: WeightFunction | None = None,
-        keep_best: Literal["loss", "accuracy"] | None = "loss",
+        step_fn: Callable[[Any, Step], StepResult] | None = None,
+        eval_fn: Callable[[Any], StepResult] | None = None,
+        metrics: Mapping[str, Metric | MetricFunction] | None = None,
+        keep_best: str | None = "loss",
+        keep_best_mode: Mode | None = None,
         state: Mapping[str, Stateful] | None = None,
         seed: int | None = None,
         checkpoint_every: int | None = None,
     ) -> None:
-        _check_choice("scheduler_interval", scheduler_interval, ("step", "epoch"))
-        _check_choice("keep_best", keep_best, ("loss", "accuracy", None))
+        one_of("scheduler_interval", scheduler_interval, ("step", "epoch"))
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
             raise UsageError(f"clip_norm must be a number above 0, but is {clip_norm!r}.")
-        self.model = model
-        self.optimizer = optimizer
-        self.scheduler = scheduler
+        if isinstance(model, list | tuple) and step_fn is None:
+            raise UsageError("a list of models needs a step_fn that says how they work together.")
+        self.model: Any = model
+        self.optimizer: Any = optimizer
+        self.scheduler: Any = scheduler
+        many = isinstance(scheduler, list | tuple)
+        self._schedulers: list[Any] = [s for s in (self.scheduler if many else [scheduler]) if s]
         self._scheduler_interval = scheduler_interval
         self._clip_norm = clip_norm
-        self._keep_best = keep_best
+        self._step_fn = step_fn
+        self._eval_fn = eval_fn
         self._objective = Objective(model, loss_fn, weight_fn)
-        self._history = History()
+        self._metrics = Metrics(self._objective, metrics or {})
+        if eval_fn is None:
+            one_of("keep_best", keep_best, (*sorted(self._metrics.names()), None))
+        self._best_by = None if keep_best is None else Goal("keep_best", keep_best, keep_best_mode)
+        self._history = history = History()
         self._callbacks = list(callbacks)
-
-        carried: dict[str, Stateful] = {"trainer.history": self._history}
-        if scheduler is not None:
-            carried["trainer.scheduler"] = scheduler
-        for index, callback in enumerate(self._callbacks):
-            if not isinstance(callback, Callback):
-                raise UsageError(f"callbacks[{index}] is no ripstop.Callback, but {callback!r}.")
-            if hasattr(callback, "state_dict"):
-                carried[f"trainer.callback.{index}"] = callback  # type: ignore[assignment]
         self.job = Job(
             model,
             optimizer,
             engines=engines,
-            state={**(state or {}), **carried},
+            state={**(state or {}), **self._own_state()},
             seed=seed,
             checkpoint_every=checkpoint_every,
         )
-        history = self._history
         self.job._result = lambda: history.text
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        self._optimizers = [(o, _needs_closure(o)) for o in self.job._carried.optimizers]
+
+    def _own_state(self) -> dict[str, Any]:
+        carried: dict[str, Any] = {"trainer.history": self._history}
+        carried |= {f"trainer.scheduler.{i}": s for i, s in enumerate(self._schedulers)}
+        for index, callback in enumerate(self._callbacks):
+            if not isinstance(callback, Callback):
+                raise UsageError(f"callbacks[{index}] is no ripstop.Callback, but {callback!r}.")
+            if hasattr(callback, "state_dict"):
+                carried[f"trainer.callback.{index}"] = callback
+        return carried
 
     @property
     def history(self) -> list[dict[str, float]]:
         """What the latest `fit` returns, or has so far."""
-        return self._history.epochs()
+        return self._history.rows()
 
     @property
     def best(self) -> Best | None:
@@ -116,42 +136,67 @@ class Trainer:
         train_set: Any,
         val_set: Any = None,
         *,
-        batch_size: int,
-        epochs: int = 1,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        eval_every: int | None = None,
+        eval_batch_size: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
         collate_fn: Collate | None = None,
         loader_workers: int = 0,
+        workers: int | None = None,
     ) -> list[dict[str, float]]:
-        """Trains for `epochs` further epochs, and validates after each. Options are as for `steps`.
+        """Trains further, and validates after each epoch and at the end.
+
+        Args:
+            eval_every: Steps between validations, in place of one after each epoch.
+            eval_batch_size: The default is `batch_size`, or 8 beside a `batch_sampler`.
+            workers: Starts this many workers from a plain script or a notebook. Under
+                `ripstop run`, those that exist are used.
+            Others: As for `Job.steps`.
 
         Returns:
-            A dict for each epoch, with its "epoch", its last "step", its mean "loss", and after a
-            validation "val_loss" and, for class targets, "val_accuracy".
+            A dict for each epoch and each validation: its "epoch", its last "step", the means of
+            "loss" and the metrics since the one before, and a validation's as "val_loss" and so on.
         """
-        if val_set is not None:
-            length_of(val_set)
-        elif isinstance(self.scheduler, ReduceLROnPlateau):
-            raise UsageError("ReduceLROnPlateau follows the validation. Give fit a val_set.")
-        loading: dict[str, Any] = {
+        loading: dict[str, Any] = {"collate_fn": collate_fn, "loader_workers": loader_workers}
+        training: dict[str, Any] = loading | {
             "batch_size": batch_size,
-            "collate_fn": collate_fn,
-            "loader_workers": loader_workers,
+            "epochs": epochs,
+            "max_steps": max_steps,
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+            "sampler": sampler,
+            "batch_sampler": batch_sampler,
         }
-        steps = self.job.steps(
-            train_set, epochs=epochs, shuffle=shuffle, drop_last=drop_last, **loading
-        )
+        steps = self.job.steps(train_set, **training)
+        size = (batch_size or 8) if eval_batch_size is None else eval_batch_size
+        loading["batch_size"] = whole_number("eval_batch_size", size, least=1)
+        self._check_validation(val_set, eval_every, loading)
+        if workers is not None and not session.under_agent():
+            from ripstop import driver
+
+            arguments = {"train_set": train_set, "val_set": val_set, "eval_every": eval_every}
+            driver.fit(self, workers, arguments | training | {"eval_batch_size": size})
+            return self.history
+
         self._history.clear()
-        if not self.model.training:  # Otherwise parts that the user put into eval mode stay so.
-            self.model.train()
-        with closing(steps):
+        for model in self.model if isinstance(self.model, list | tuple) else [self.model]:
+            if not model.training:  # Otherwise parts that the user put into eval mode stay so.
+                model.train()
+        with closing(iter(steps)) as loop:
             try:
-                for step in steps:
+                for step in loop:
                     self._train(step)
-                    if step.ends_epoch:
-                        self._end_epoch(step, self._validate(val_set, loading))
+                    due = (step.index + 1) % eval_every == 0 if eval_every else step.ends_epoch
+                    validates = val_set is not None and (due or step.is_last)
+                    self._review(step, self.evaluate(val_set, **loading) if validates else {})
             except BaseException as error:
-                self.job._session.note_exception(error)
+                if self.job._session is not None:
+                    self.job._session.note_exception(error)
                 raise
         self._history.text = self.job._recorded_result or self._history.text
         self._export_best()
@@ -159,26 +204,48 @@ class Trainer:
             callback.on_train_end(self)
         return self.history
 
+    def _check_validation(self, val_set: Any, every: int | None, loading: dict[str, Any]) -> None:
+        """Refuses now what would otherwise fail, or do nothing, after an epoch of training."""
+        if every is not None:
+            whole_number("eval_every", every, least=1)
+        if val_set is not None:
+            data.source_for(val_set, loading["batch_size"], loading["collate_fn"])
+            if self._step_fn and not (self._eval_fn or self._objective.has_loss()):
+                raise UsageError("with a step_fn, a val_set needs an eval_fn or a loss_fn.")
+            return
+        plateau = any(isinstance(s, ReduceLROnPlateau) for s in self._schedulers)
+        if plateau or every is not None:
+            user = "ReduceLROnPlateau" if plateau else "eval_every"
+            raise UsageError(f"{user} needs a validation. Give fit a val_set.")
+
     def _train(self, step: Step) -> None:
         self._compute_gradient(step)
         self._history.add_step(step)
-        if self._needs_closure:
-            self._step_with_closure(step)
-        else:
-            self.optimizer.step()
-        self._step_scheduler("step")
+        for optimizer, needs_closure in self._optimizers:
+            if needs_closure:
+                optimizer.step(self._closure(step))  # type: ignore[arg-type]
+            else:
+                optimizer.step()
+        self._step_schedulers("step")
         for callback in self._callbacks:
             callback.on_step_end(self, step)
 
     def _compute_gradient(self, step: Step) -> None:
         for batch in step:
-            result = self._objective.forward(batch)
-            step.backward(result.loss, weight=result.weight)
+            if self._step_fn is None:
+                result = self._objective.forward(batch)
+            else:
+                result = self._objective.custom("step_fn", batch, self._step_fn(batch, step))
+            if result.loss is not None:
+                step.backward(result.loss, weight=result.weight)
+            values = self._metrics.of_batch(result).items()
+            step.record(**{n: v.mean if isinstance(v, Weighted) else v for n, v in values})
         if self._clip_norm is not None:
-            trained = [p for group in self.optimizer.param_groups for p in group["params"]]
-            gradients.clip_norm(trained, self._clip_norm)
+            for optimizer, _ in self._optimizers:
+                trained = [p for group in optimizer.param_groups for p in group["params"]]
+                gradients.clip_norm(trained, self._clip_norm)
 
-    def _step_with_closure(self, step: Step) -> None:
+    def _closure(self, step: Step) -> Callable[[], Tensor]:
         calls = 0
 
         def closure() -> Tensor:
@@ -188,53 +255,70 @@ class Trainer:
                 self._compute_gradient(step)
             return torch.tensor(step.loss, dtype=torch.float64)
 
-        self.optimizer.step(closure)  # type: ignore[arg-type]
+        return closure
 
-    def _step_scheduler(self, interval: str) -> None:
-        if self.scheduler is None or isinstance(self.scheduler, ReduceLROnPlateau):
-            return
-        if interval == self._scheduler_interval:
-            self.scheduler.step()
+    def _step_schedulers(self, interval: str) -> None:
+        for scheduler in self._schedulers if interval == self._scheduler_interval else ():
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
 
-    def _validate(self, val_set: Any, loading: dict[str, Any]) -> dict[str, float]:
-        if val_set is None:
-            return {}
-        return self.job.evaluate(val_set, self._objective.validate, **loading)
+    def _validation_forward(self, batch: Any) -> Forward:
+        if self._eval_fn is None:
+            return self._objective.forward(batch)
+        return self._objective.custom("eval_fn", batch, self._eval_fn(batch))
 
-    def _end_epoch(self, step: Step, validation: dict[str, float]) -> None:
-        self._history.end_epoch(step, validation)
-        self._step_scheduler("epoch")
+    def evaluate(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        collate_fn: Collate | None = None,
+        loader_workers: int = 0,
+    ) -> dict[str, float]:
+        """Runs a validation now, and returns its loss and metrics. Every worker must call it."""
+        results = self.job.evaluate(
+            dataset,
+            lambda b: self._metrics.for_validation(self._validation_forward(b)),
+            batch_size=batch_size,
+            collate_fn=collate_fn,
+            loader_workers=loader_workers,
+        )
+        whole_set = self._metrics.of_gathered(results)
+        if whole_set and self.job._core is not None:
+            self.job._core.log_evaluation([(name, value, 1) for name, value in whole_set.items()])
+        return results | whole_set
+
+    def _review(self, step: Step, validation: dict[str, float]) -> None:
+        if validation or step.ends_epoch or step.is_last:
+            self._history.add_row(step, validation)
+        if step.ends_epoch:
+            self._step_schedulers("epoch")
         if validation:
-            if isinstance(self.scheduler, ReduceLROnPlateau):
-                name = "loss" if self.scheduler.mode == "min" else "accuracy"
-                self.scheduler.step(_metric(validation, name, "ReduceLROnPlateau"))
+            for scheduler in self._schedulers:
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    name = "loss" if scheduler.mode == "min" else "accuracy"
+                    scheduler.step(Goal("ReduceLROnPlateau", name, None).value_in(validation))
             self._keep_if_best(step, validation)
             for callback in self._callbacks:
                 callback.on_eval_end(self, dict(validation))
-        for callback in self._callbacks:
+        for callback in self._callbacks if step.ends_epoch else ():
             callback.on_epoch_end(self, step.epoch)
 
     def _keep_if_best(self, step: Step, validation: dict[str, float]) -> None:
-        if self._keep_best is None:
+        if self._best_by is None:
             return
-        value = _metric(validation, self._keep_best, "keep_best")
-        sign = 1 if self._keep_best == "loss" else -1
-        if sign * value < (sign * self.best.value if self.best else math.inf):
-            weights = {n: t.clone() for n, t in tensors_of(self.model.state_dict()).items()}
+        value = self._best_by.value_in(validation)
+        if self._best_by.beats(value, self.best.value if self.best else None):
+            tensors = tensors_of(self.job._carried.model.state_dict())
+            weights = {name: tensor.clone() for name, tensor in tensors.items()}
             self._history.best = Best(step.epoch, step.index, value, weights)
             self._export_best()
 
     def _export_best(self) -> None:
         if self.best is not None:
-            self.job._session.export("best", self.best.state_dict)
+            session.current().export("best", self.best.state_dict)
 
 
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} must be one of {choices}, but is {value!r}.")
-
-
-def _metric(validation: dict[str, float], name: str, user: str) -> float:
-    if name not in validation:
-        raise UsageError(f"{user} needs the validation's {name}, which takes class targets.")
-    return validation[name]
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty

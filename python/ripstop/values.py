@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ripstop.errors import UsageError
-from ripstop.tensors import is_dense
+from ripstop.tensors import Outgoing, borrow, is_dense, memory_at
 
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _COLLECTIONS = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
@@ -37,6 +37,52 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor], *, skip_code: bool
 def decode(text: str, tensors: Mapping[str, Tensor]) -> Any:
     """The inverse of `encode`. The result has its own copy of each tensor."""
     return json.loads(text, object_hook=lambda tagged: _decode(*tagged.popitem(), tensors))
+
+
+def encode_inline(value: Any, name: str) -> str:
+    """As `encode`, for a small value whose tensors go into the text too."""
+    tensors: dict[str, Tensor] = {}
+    tree = _Encoder(tensors, skip_code=False).encode(value, name)
+    outgoing = Outgoing(tensors)
+    stored = [
+        [key, dtype, shape, base64.b64encode(memory_at(address, tensors[key].nbytes)).decode()]
+        for key, dtype, shape, address in outgoing.raw
+    ]
+    return f"{json.dumps(stored)}\n{json.dumps(tree, separators=(',', ':'))}"
+
+
+def decode_inline(text: str) -> Any:
+    head, _, tree = text.partition("\n")
+    stored = json.loads(head)
+    arrays = [np.frombuffer(base64.b64decode(item[3]), np.uint8).copy() for item in stored]
+    raw = [(*item[:3], array.ctypes.data) for item, array in zip(stored, arrays, strict=True)]
+    return decode(tree, borrow(raw))
+
+
+def refill(old: Any, new: Any, seen: set[int] | None = None) -> Any:
+    """Returns `new`, but in `old`'s containers where they match, since a script may hold those."""
+    seen = set() if seen is None else seen
+    if type(old) is not type(new) or id(old) in seen:
+        return new
+    seen.add(id(old))
+    if isinstance(old, dict):
+        items = {key: refill(old.get(key), item, seen) for key, item in new.items()}
+        old.clear()
+        for key, item in items.items():
+            old[key] = item
+    elif isinstance(old, list):
+        old[:] = [
+            refill(old[i], item, seen) if i < len(old) else item for i, item in enumerate(new)
+        ]
+    elif isinstance(old, set):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, deque) and old.maxlen == new.maxlen:
+        old.clear()
+        old.extend(new)
+    else:
+        return new
+    return old
 
 
 class _Encoder:

@@ -1,9 +1,9 @@
 #include "checkpoint/background_writer.h"
 
-#include <fcntl.h>
-
 #include <future>
 #include <memory>
+
+#include "checkpoint/state_file.h"
 
 namespace ripstop {
 
@@ -95,8 +95,7 @@ std::optional<std::string> BackgroundWriter::flush() {
 Fd BackgroundWriter::open(CheckpointNumber number) {
   const std::scoped_lock lock(mutex_);
   const auto file = unwritten_.find(number);
-  return file != unwritten_.end() ? file->second.duplicate()
-                                  : open_file(store_.file_path(number), O_RDONLY);
+  return file != unwritten_.end() ? file->second.duplicate() : open_state(store_.file_path(number));
 }
 
 }  // namespace ripstop

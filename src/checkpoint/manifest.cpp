@@ -45,6 +45,22 @@ std::uint32_t small_count_of(const json::value& value) {
   return static_cast<std::uint32_t>(count);
 }
 
+json::value limit_to_json(std::uint64_t limit) {
+  return limit == kNoLimit ? nullptr : json::value(limit);
+}
+
+std::uint64_t limit_from(const json::value& value) {
+  return value.is_null() ? kNoLimit : count_of(value);
+}
+
+json::object file_to_json(CheckpointNumber number, const FileChecksum& checksum) {
+  return {{"number", number}, {"bytes", checksum.bytes}, {"sha256", checksum.sha256}};
+}
+
+FileChecksum checksum_from(const json::value& file) {
+  return {count_of(member(file, "bytes")), string_of(member(file, "sha256"))};
+}
+
 template <class Call>
 json::object call_to_json(const Call& call) {
   const CallSpec& spec = call.spec;
@@ -52,7 +68,8 @@ json::object call_to_json(const Call& call) {
   for (const std::string& digest : spec.fingerprint) fingerprint.emplace_back(digest);
   return {{"kind", spec.kind == CallKind::kSteps ? "steps" : "evaluate"},
           {"job", spec.job},
-          {"epochs", spec.epochs},
+          {"epochs", limit_to_json(spec.epochs)},
+          {"max_steps", limit_to_json(spec.max_steps)},
           {"settings", to_json(spec.settings)},
           {"fingerprint", std::move(fingerprint)},
           {"step", call.cursor.step},
@@ -68,7 +85,8 @@ Call call_from(const json::value& value) {
   if (kind != "steps" && kind != "evaluate") throw FormatError("a call is of an unknown kind");
   call.spec.kind = kind == "steps" ? CallKind::kSteps : CallKind::kEvaluate;
   call.spec.job = small_count_of(member(value, "job"));
-  call.spec.epochs = count_of(member(value, "epochs"));
+  call.spec.epochs = limit_from(member(value, "epochs"));
+  call.spec.max_steps = limit_from(member(value, "max_steps"));
   call.spec.settings = fields_from(member(value, "settings"));
   for (const json::value& digest : array_of(member(value, "fingerprint"))) {
     call.spec.fingerprint.push_back(string_of(digest));
@@ -129,8 +147,11 @@ std::string write_manifest(const Manifest& manifest) {
   for (const FinishedCall& call : manifest.finished) finished.emplace_back(finished_to_json(call));
   json::array files;
   for (const auto& [number, checksum] : manifest.checksums) {
-    files.emplace_back(
-        json::object{{"number", number}, {"bytes", checksum.bytes}, {"sha256", checksum.sha256}});
+    json::object file = file_to_json(number, checksum);
+    if (const auto frozen = manifest.frozen.find(number); frozen != manifest.frozen.end()) {
+      file["frozen"] = file_to_json(frozen->second.number, frozen->second.checksum);
+    }
+    files.emplace_back(std::move(file));
   }
   const json::object body{
       {"number", manifest.number},
@@ -173,8 +194,11 @@ Manifest read_manifest(std::string_view text) {
     manifest.open = call_from<OpenCall>(call);
   }
   for (const json::value& file : array_of(member(body, "files"))) {
-    manifest.checksums[small_count_of(member(file, "number"))] = {
-        count_of(member(file, "bytes")), string_of(member(file, "sha256"))};
+    const CheckpointNumber number = small_count_of(member(file, "number"));
+    manifest.checksums[number] = checksum_from(file);
+    if (const json::value* frozen = object_of(file).if_contains("frozen")) {
+      manifest.frozen[number] = {small_count_of(member(*frozen, "number")), checksum_from(*frozen)};
+    }
   }
   for (const CheckpointNumber number : manifest.files()) {
     if (!manifest.checksums.contains(number)) throw FormatError("a file has no checksum");

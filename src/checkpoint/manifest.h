@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "plan/cursor.h"
+#include "ripstop/data.h"
 #include "ripstop/metric.h"
 #include "ripstop/state.h"
 
@@ -27,12 +28,13 @@ struct CallSpec {
   std::uint64_t epochs = 0;
   std::vector<Field> settings;           ///< All else that decides the result, such as `engines`.
   std::vector<std::string> fingerprint;  ///< Digests of a few samples; empty where unreadable.
+  std::uint64_t max_steps = kNoLimit;
 };
 
 struct FinishedCall {
   CallSpec spec;
   Cursor cursor;
-  bool exhausted = false;  ///< It ran out of epochs, rather than being stopped.
+  bool exhausted = false;  ///< It ran out of epochs or steps, rather than being stopped.
   std::string result;      ///< The caller's own text.
   Metrics metrics;         ///< An evaluation's means.
   /// The state at its end, or an evaluation's gathered tensors.
@@ -50,6 +52,12 @@ struct FileChecksum {
   std::string sha256;
 };
 
+/// The frozen tensors of a state, which checkpoint `number` has written.
+struct FrozenFile {
+  CheckpointNumber number = 0;
+  FileChecksum checksum;
+};
+
 struct Manifest {
   CheckpointNumber number = 0;
   std::uint64_t seed = 0;          ///< What processes are seeded with before the script begins.
@@ -58,6 +66,7 @@ struct Manifest {
   std::vector<FinishedCall> finished;
   std::optional<OpenCall> open;
   std::map<CheckpointNumber, FileChecksum> checksums;  ///< Filled in by the store.
+  std::map<CheckpointNumber, FrozenFile> frozen;       ///< Likewise, for files that have one.
 
   /// The files that a resume from here needs.
   [[nodiscard]] std::set<CheckpointNumber> files() const;

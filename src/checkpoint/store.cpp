@@ -10,6 +10,8 @@
 #include <fmt/ranges.h>
 
 #include "base/hash.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/state_file.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -19,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kManifestSuffix = ".json";
 constexpr std::string_view kFileSuffix = ".safetensors";
+constexpr std::string_view kFrozenSuffix = ".frozen.safetensors";
 
 std::string file_name(CheckpointNumber number, std::string_view suffix) {
   return fmt::format("{:06}{}", number, suffix);
@@ -46,6 +49,18 @@ std::vector<Entry> list(const fs::path& directory) {
   return entries;
 }
 
+void verify_file(const fs::path& path, const FileChecksum& expected) {
+  if (!fs::exists(path)) throw FormatError(fmt::format("{} is missing", path.string()));
+  const Mapping file(open_file(path, O_RDONLY), Mapping::Access::kRead);
+  if (file.bytes().size() != expected.bytes) {
+    throw FormatError(fmt::format("{} is damaged: it has {} bytes instead of {}", path.string(),
+                                  file.bytes().size(), expected.bytes));
+  }
+  if (sha256(file.bytes()) != expected.sha256) {
+    throw FormatError(fmt::format("{} is damaged: it does not match its checksum", path.string()));
+  }
+}
+
 }  // namespace
 
 CheckpointStore::CheckpointStore(FileSystem& disk, fs::path directory, std::size_t keep)
@@ -55,6 +70,10 @@ CheckpointStore::CheckpointStore(FileSystem& disk, fs::path directory, std::size
 
 fs::path CheckpointStore::file_path(CheckpointNumber number) const {
   return directory_ / file_name(number, kFileSuffix);
+}
+
+fs::path CheckpointStore::frozen_path(CheckpointNumber number) const {
+  return directory_ / file_name(number, kFrozenSuffix);
 }
 
 fs::path CheckpointStore::manifest_path(CheckpointNumber number) const {
@@ -73,17 +92,12 @@ Manifest CheckpointStore::read(CheckpointNumber number) const {
   }
 }
 
-void CheckpointStore::verify(CheckpointNumber number, const FileChecksum& expected) const {
-  const fs::path path = file_path(number);
-  if (!fs::exists(path)) throw FormatError(fmt::format("{} is missing", path.string()));
-  const Mapping file(open_file(path, O_RDONLY), Mapping::Access::kRead);
-  if (file.bytes().size() != expected.bytes) {
-    throw FormatError(fmt::format("{} is damaged: it has {} bytes instead of {}", path.string(),
-                                  file.bytes().size(), expected.bytes));
-  }
-  if (sha256(file.bytes()) != expected.sha256) {
-    throw FormatError(fmt::format("{} is damaged: it does not match its checksum", path.string()));
-  }
+void CheckpointStore::verify(const Manifest& manifest) const {
+  std::map<fs::path, FileChecksum> files;
+  for (const auto& [number, checksum] : manifest.checksums) files[file_path(number)] = checksum;
+  for (const auto& [number, part] : manifest.frozen)
+    files[frozen_path(part.number)] = part.checksum;
+  for (const auto& [path, checksum] : files) verify_file(path, checksum);
 }
 
 CheckpointStore::Recovery CheckpointStore::recover() {
@@ -95,8 +109,9 @@ CheckpointStore::Recovery CheckpointStore::recover() {
     try {
       const Manifest manifest = read(entry.number);
       if (!recovery.manifest) {
-        for (const auto& [number, checksum] : manifest.checksums) verify(number, checksum);
+        verify(manifest);
         checksums_ = manifest.checksums;
+        frozen_ = manifest.frozen;
         recovery.manifest = manifest;
       }
       manifests_[entry.number] = manifest;
@@ -115,23 +130,52 @@ CheckpointStore::Recovery CheckpointStore::recover() {
       if (fs::exists(path)) disk_.rename(path, path.string() + ".damaged");
     };
     set_aside(manifest_path(number));
-    if (!checksums_.contains(number)) set_aside(file_path(number));
+    if (checksums_.contains(number)) continue;
+    set_aside(file_path(number));
+    const auto from_here = [&](const auto& item) { return item.second.number == number; };
+    if (std::ranges::none_of(frozen_, from_here)) set_aside(frozen_path(number));
   }
   return recovery;
 }
 
+FileChecksum CheckpointStore::write(const fs::path& path, std::span<const std::byte> bytes) {
+  disk_.write_atomically(path, bytes);
+  return {bytes.size(), sha256(bytes)};
+}
+
+FrozenFile CheckpointStore::write_frozen(CheckpointNumber number, const Snapshot& frozen) {
+  if (!frozen_.empty()) {
+    const FrozenFile& latest = frozen_.rbegin()->second;
+    if (holds_tensors(frozen_path(latest.number), frozen.tensors)) return latest;
+  }
+  const Mapping file(to_memory_file(frozen), Mapping::Access::kRead);
+  return {number, write(frozen_path(number), file.bytes())};
+}
+
 void CheckpointStore::write_file(CheckpointNumber number, std::span<const std::byte> bytes) {
-  disk_.write_atomically(file_path(number), bytes);
-  checksums_[number] = {bytes.size(), sha256(bytes)};
+  Snapshot state = read_safetensors(bytes);
+  const Snapshot frozen = split_off_frozen(state);
+  if (frozen.tensors.empty()) {
+    checksums_[number] = write(file_path(number), bytes);
+    return;
+  }
+  const FrozenFile part = write_frozen(number, frozen);
+  frozen_[number] = part;
+  refer_to_frozen(state, frozen_path(part.number).filename());
+  const Mapping rest(to_memory_file(state), Mapping::Access::kRead);
+  checksums_[number] = write(file_path(number), rest.bytes());
 }
 
 void CheckpointStore::commit(Manifest manifest) {
   manifest.checksums.clear();
+  manifest.frozen.clear();
   for (const CheckpointNumber number : manifest.files()) {
     manifest.checksums[number] = checksums_.at(number);
+    if (frozen_.contains(number)) manifest.frozen[number] = frozen_.at(number);
   }
   disk_.write_atomically(manifest_path(manifest.number), bytes_of(write_manifest(manifest)));
   checksums_ = manifest.checksums;
+  frozen_ = manifest.frozen;
   const CheckpointNumber number = manifest.number;
   manifests_[number] = std::move(manifest);
   prune();
@@ -148,10 +192,15 @@ void CheckpointStore::prune() {
     manifests_.erase(manifests_.begin());
   }
   std::set<CheckpointNumber> needed;
-  for (const auto& [number, manifest] : manifests_) needed.merge(manifest.files());
+  std::set<CheckpointNumber> needed_frozen;
+  for (const auto& [number, manifest] : manifests_) {
+    needed.merge(manifest.files());
+    for (const auto& [file, part] : manifest.frozen) needed_frozen.insert(part.number);
+  }
   for (const Entry& entry : list(directory_)) {
     if (entry.suffix.ends_with(kPartialSuffix) ||
-        (entry.suffix == kFileSuffix && !needed.contains(entry.number))) {
+        (entry.suffix == kFileSuffix && !needed.contains(entry.number)) ||
+        (entry.suffix == kFrozenSuffix && !needed_frozen.contains(entry.number))) {
       disk_.remove(directory_ / file_name(entry.number, entry.suffix));
     }
   }

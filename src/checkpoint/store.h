@@ -32,7 +32,8 @@ class CheckpointStore {
   /// StorageError, having changed nothing, if there are some and none is whole.
   Recovery recover();
 
-  /// Writes a checkpoint's own file.
+  /// Writes a checkpoint's own file from a snapshot's bytes. Frozen tensors go into
+  /// N.frozen.safetensors, unless an earlier such file has them. `open_state` joins the two.
   void write_file(CheckpointNumber number, std::span<const std::byte> bytes);
 
   /// Writes the manifest, whose files must all have been written, and removes old checkpoints.
@@ -43,7 +44,10 @@ class CheckpointStore {
 
  private:
   [[nodiscard]] Manifest read(CheckpointNumber number) const;
-  void verify(CheckpointNumber number, const FileChecksum& expected) const;
+  [[nodiscard]] std::filesystem::path frozen_path(CheckpointNumber number) const;
+  void verify(const Manifest& manifest) const;
+  FileChecksum write(const std::filesystem::path& path, std::span<const std::byte> bytes);
+  FrozenFile write_frozen(CheckpointNumber number, const Snapshot& frozen);
   void prune();
 
   FileSystem& disk_;
@@ -51,6 +55,7 @@ class CheckpointStore {
   std::size_t keep_;
   std::map<CheckpointNumber, Manifest> manifests_;
   std::map<CheckpointNumber, FileChecksum> checksums_;
+  std::map<CheckpointNumber, FrozenFile> frozen_;
 };
 
 }  // namespace ripstop

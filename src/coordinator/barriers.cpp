@@ -33,12 +33,6 @@ std::optional<BufferId> stored(std::optional<CheckpointNumber> file) {
   return file ? std::optional(BufferId{kStore, *file}) : std::nullopt;
 }
 
-json::object to_json(const Metrics& metrics) {
-  json::object object;
-  for (const Metric& metric : metrics) object[metric.name] = metric.value;
-  return object;
-}
-
 }  // namespace
 
 void Coordinator::advance() {
@@ -121,6 +115,14 @@ void Coordinator::cross_barrier(const std::vector<WorkerId>& members) {
   for (const WorkerId worker : members) {
     const Request& other = roster_.at(worker).request.value();
     if (other == request) continue;
+    if (other.draw != request.draw && other.cursor == request.cursor &&
+        other.purpose == request.purpose) {
+      fail(fmt::format(
+          "workers {} and {} have drawn different samples for epoch {}.\nA sampler must depend "
+          "only on carried state and on seeded generators, such as torch's.",
+          members.front(), worker, request.cursor.epoch));
+      return;
+    }
     const bool alike = describe(other) == describe(request);
     fail(fmt::format(
         "the workers have parted ways: worker {} {} while worker {} {}.\nEvery worker must make "
@@ -252,26 +254,38 @@ void Coordinator::commit(const Request& request, const Commit& commit) {
     roster_.at(worker).busy_for = Millis(0);
     send(worker, commit);
   }
-  json::object fields{{"step", request.cursor.step}, {"epoch", request.cursor.epoch}};
-  json::object metrics = to_json(metrics_);
-  if (request.purpose == Purpose::kGradient) {
-    for (const WorkerId worker : members) roster_.at(worker).engines = 0;
-    for (const Piece& piece : commit.pieces) {
-      const auto seat = roster_.seats().find(piece.sum.value().owner);
-      if (seat != roster_.seats().end()) seat->second.engines += piece.engines.size();
-    }
-    cursor_.step = request.cursor.step + 1;
-    fields["loss"] = loss_ = metrics["loss"];
-    metrics.erase("loss");
-    fields["workers"] = members.size();
-    fields["end_step"] = request.end_step;
+  std::uint64_t samples = request.samples;
+  for (const ShardProgress& shard : commit.shards) samples += shard.samples;
+  if (request.purpose == Purpose::kEvaluate) log_pass("eval", request.cursor, samples, metrics_);
+  if (request.purpose != Purpose::kGradient) return;
+
+  for (const WorkerId worker : members) roster_.at(worker).engines = 0;
+  for (const Piece& piece : commit.pieces) {
+    const auto seat = roster_.seats().find(piece.sum.value().owner);
+    if (seat != roster_.seats().end()) seat->second.engines += piece.engines.size();
   }
-  fields["samples"] = request.samples;
+  cursor_.step = request.cursor.step + 1;
+  Metrics others = metrics_;
+  loss_ = nullptr;
+  if (const auto loss = std::ranges::find(others, "loss", &Metric::name); loss != others.end()) {
+    loss_ = loss->value;
+    others.erase(loss);
+  }
+  log_pass("step", request.cursor, samples, others,
+           {{"loss", loss_},
+            {"workers", members.size()},
+            {"end_step", request.end_step ? json::value(*request.end_step) : nullptr}});
+}
+
+void Coordinator::log_pass(std::string event, const Cursor& cursor, std::uint64_t samples,
+                           const Metrics& metrics, const json::object& more) {
+  json::object fields{{"step", cursor.step}, {"epoch", cursor.epoch}};
+  fields.insert(more.begin(), more.end());
+  fields["samples"] = samples;
   fields["call"] = ledger_.current();
-  fields["metrics"] = std::move(metrics);
-  if (request.purpose == Purpose::kRepeat) return;
-  effects_.emplace_back(
-      Event{request.purpose == Purpose::kGradient ? "step" : "eval", std::move(fields)});
+  json::object& means = fields["metrics"].emplace_object();
+  for (const Metric& metric : metrics) means[metric.name] = metric.value;
+  effects_.emplace_back(Event{std::move(event), std::move(fields)});
 }
 
 bool Coordinator::audit(const Cursor& cursor) {

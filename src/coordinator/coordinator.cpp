@@ -1,6 +1,7 @@
 #include "coordinator/coordinator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include <fmt/format.h>
@@ -24,6 +25,23 @@ std::string describe(Exit exit) {
 std::string_view state_of(const Seat& seat) {
   if (seat.stage == Stage::kStarting) return "starting";
   return seat.joined ? "training" : "waiting";
+}
+
+TimeUse moving_average(const TimeUse& average, const TimeUse& latest) {
+  constexpr double kRate = 0.2;
+  return {std::lerp(average.loading_s, latest.loading_s, kRate),
+          std::lerp(average.computing_s, latest.computing_s, kRate),
+          std::lerp(average.waiting_s, latest.waiting_s, kRate)};
+}
+
+void add_time_use(json::object& worker, const TimeUse& use) {
+  const double total = use.loading_s + use.computing_s + use.waiting_s;
+  const auto if_known = [&](double value) { return total > 0 ? json::value(value) : nullptr; };
+  const auto share = [&](double part) { return if_known(total > 0 ? part / total : 0); };
+  worker["step_time_s"] = if_known(total);
+  worker["loading"] = share(use.loading_s);
+  worker["computing"] = share(use.computing_s);
+  worker["waiting"] = share(use.waiting_s);
 }
 
 }  // namespace
@@ -56,30 +74,32 @@ void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
   Seat& seat = roster_.at(worker);
   seat.silent_for = {};
   if (std::holds_alternative<Heartbeat>(message) || seat.stage == Stage::kExiting) return;
-  std::visit(Overloaded{
-                 [&](const Enter& entry) { handle(worker, entry); },
-                 [&](const Arrive& arrival) { handle(worker, arrival); },
-                 [&](const Failed& failed) { handle(worker, failed); },
-                 [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
-                 [&](const Captured& captured) { barrier_.state = captured.state; },
-                 [&](const Computed& computed) {
-                   round_.value().receive(worker, computed);
-                   seat.busy_for = Millis(0);
-                 },
-                 [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
-                 [&](const Progress& progress) {
-                   seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
-                 },
-                 [&](const StopCall&) {
-                   // Another thread may ask just as its call ends, which must not end the next.
-                   if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
-                 },
-                 [&](const StopJob& request) { stop(request.cause); },
-                 [&](const Leave&) { seat.leaving = "signal"; },
-                 [&](const Finished& finished) { finish_script(worker, finished.led); },
-                 [](const auto& /*for the server*/) {},
-             },
-             message);
+  std::visit(
+      Overloaded{
+          [&](const Enter& entry) { handle(worker, entry); },
+          [&](const Arrive& arrival) { handle(worker, arrival); },
+          [&](const Failed& failed) { handle(worker, failed); },
+          [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
+          [&](const Captured& captured) { barrier_.state = captured.state; },
+          [&](const Computed& computed) {
+            round_.value().receive(worker, computed);
+            seat.busy_for = Millis(0);
+          },
+          [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
+          [&](const Evaluated& result) { log_pass("eval", result.cursor, 0, result.metrics); },
+          [&](const Progress& progress) {
+            seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
+          },
+          [&](const StopCall&) {
+            // Another thread may ask just as its call ends, which must not end the next.
+            if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
+          },
+          [&](const StopJob& request) { stop(request.cause); },
+          [&](const Leave&) { seat.leaving = "signal"; },
+          [&](const Finished& finished) { finish_script(worker, finished.led); },
+          [](const auto& /*for the server*/) {},
+      },
+      message);
   advance();
 }
 
@@ -98,6 +118,7 @@ void Coordinator::handle(WorkerId worker, const Enter& entry) {
   }
   if (opens) first_state_shared_ = !ledger_.starts_job();
   seat.call = entry.call;
+  seat.device = entry.device;
   if (seat.stage == Stage::kMember) {
     send(worker, Admit{});
   } else {
@@ -110,6 +131,9 @@ void Coordinator::handle(WorkerId worker, const Arrive& arrival) {
   roster_.join(worker);
   Seat& seat = roster_.at(worker);
   seat.request = arrival.request;
+  if (const auto& latest = arrival.last_step) {
+    seat.step_time = moving_average(seat.step_time.value_or(*latest), *latest);
+  }
   seat.busy_for.reset();
 }
 
@@ -172,7 +196,9 @@ void Coordinator::scale(std::uint32_t workers) {
 }
 
 void Coordinator::stop(std::string cause) {
-  if (!stopping_) stopping_ = std::move(cause);
+  if (stopping_ || concluded_) return;
+  effects_.emplace_back(Event{"stopping", {{"message", cause}}});
+  stopping_ = std::move(cause);
   advance();
 }
 
@@ -200,7 +226,9 @@ json::object Coordinator::status() const {
                                       {"pid", seat.pid},
                                       {"state", state_of(seat)},
                                       {"leader", roster_.leader() == worker},
-                                      {"engines", seat.engines}});
+                                      {"engines", seat.engines},
+                                      {"device", seat.device}});
+    add_time_use(workers.back().as_object(), seat.step_time.value_or(TimeUse{}));
   }
   return {{"state", "running"},
           {"step", cursor_.step},

@@ -106,7 +106,13 @@ void Coordinator::lose(WorkerId worker, std::string_view cause, const std::strin
   const bool joined = roster_.at(worker).joined;
   const bool wanted = roster_.at(worker).leaving.empty();
   roster_.log_departure(worker, cause, message);
-  if (!joined) roster_.count_false_start(by_signal);
+  if (!joined) {
+    roster_.count_false_start(by_signal);
+    last_trouble_ = fmt::format(
+        "the job makes no progress: its workers end before they train. Last, {}.\nLook in {} for "
+        "the cause.",
+        last_trouble_, (settings_.directory / "logs").string());
+  }
   remove(worker);
   // Enough for the whole roster to be lost three times over.
   if (joined && wanted && ++setbacks_ > (3 * roster_.target()) + 2) {

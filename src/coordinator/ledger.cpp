@@ -30,12 +30,26 @@ std::optional<Difference> compare(const std::vector<Field>& recorded,
 
 std::string explain(const Difference& difference) {
   if (difference.name == "samples") {
+    if (difference.recorded == "0" || difference.asked == "0") {
+      return "only one of its data and this script's is a stream.\nUse the same data";
+    }
     return fmt::format(
         "it was trained on a data set of {} samples and this script's has {}.\nUse the same data",
         difference.recorded, difference.asked);
   }
   return fmt::format("it was trained with {0}={1} and this script asks for {2}.\nUse {0}={1}",
                      difference.name, difference.recorded, difference.asked);
+}
+
+std::vector<Field> limits_of(const CallSpec& spec) {
+  const auto text = [](std::uint64_t n) { return n == kNoLimit ? "None" : fmt::to_string(n); };
+  return {{"epochs", text(spec.epochs)}, {"max_steps", text(spec.max_steps)}};
+}
+
+/// Lower limits stay a mismatch: the state may be past them already.
+bool goes_further(const CallSpec& asked, const CallSpec& recorded) {
+  return asked.epochs >= recorded.epochs && asked.max_steps >= recorded.max_steps &&
+         (asked.epochs > recorded.epochs || asked.max_steps > recorded.max_steps);
 }
 
 bool same_data(const CallSpec& recorded, const CallSpec& asked) {
@@ -60,8 +74,8 @@ std::optional<std::string> mismatch(std::uint32_t call, const CallSpec& recorded
   if (const auto difference = compare(recorded.settings, asked.settings)) {
     return explain(*difference);
   }
-  if (recorded.epochs != asked.epochs) {
-    return explain({"epochs", fmt::to_string(recorded.epochs), fmt::to_string(asked.epochs)});
+  if (const auto difference = compare(limits_of(recorded), limits_of(asked))) {
+    return explain(*difference);
   }
   if (!same_data(recorded, asked)) {
     return "it was trained on other data: this script's samples differ in content or order.\nUse "
@@ -116,29 +130,27 @@ void Ledger::check_environment(const Enter& entry, bool resuming, Verdict& verdi
   manifest_.environment = std::move(environment);
 }
 
-void Ledger::extend(std::uint32_t call, std::uint64_t epochs) {
+void Ledger::extend(std::uint32_t call, const CallSpec& asked) {
   auto& finished = manifest_.finished;
-  if (call == current()) {
-    // Fewer stay a mismatch: the state may be past them already.
-    if (training() && epochs > manifest_.open->spec.epochs) manifest_.open->spec.epochs = epochs;
-    return;
+  if (call < current()) {
+    const FinishedCall& last = finished[call];
+    const auto trains = [](const auto& later) { return later.spec.kind == CallKind::kSteps; };
+    const bool trained_later =
+        training() || std::any_of(finished.begin() + call + 1, finished.end(), trains);
+    if (trained_later || !last.exhausted || !goes_further(asked, last.spec)) return;
+    manifest_.open = OpenCall{last.spec, last.cursor, last.file};
+    finished.resize(call);
   }
-  const FinishedCall& last = finished[call];
-  const bool trained_later =
-      training() || std::any_of(finished.begin() + call + 1, finished.end(), [](const auto& later) {
-        return later.spec.kind == CallKind::kSteps;
-      });
-  if (trained_later || !last.exhausted || epochs <= last.spec.epochs) return;
-  manifest_.open = OpenCall{last.spec, last.cursor, last.file};
-  manifest_.open->spec.epochs = epochs;
-  finished.resize(call);
+  if (!training() || !goes_further(asked, manifest_.open.value().spec)) return;
+  manifest_.open.value().spec.epochs = asked.epochs;
+  manifest_.open.value().spec.max_steps = asked.max_steps;
 }
 
 Ledger::Verdict Ledger::enter(const Enter& entry, bool resuming) {
   Verdict verdict;
   check_environment(entry, resuming, verdict);
   if (verdict.mismatch) return verdict;
-  if (resuming) extend(entry.call, entry.spec.epochs);
+  if (resuming) extend(entry.call, entry.spec);
   if (entry.call == current() && !manifest_.open) manifest_.open = OpenCall{entry.spec, {}, {}};
 
   CallSpec& recorded = entry.call == current() ? manifest_.open.value().spec
@@ -167,7 +179,7 @@ const Manifest& Ledger::finish(const Request& end, bool halted, Metrics metrics)
                     .metrics = std::move(metrics)};
   manifest_.open.reset();
   if (call.spec.kind == CallKind::kSteps) {
-    call.exhausted = !halted && end.cursor.step == end.end_step;
+    call.exhausted = !halted && end.exhausted;
     forget_old_states(call.spec.job);
   }
   if (end.checkpoint_due) call.file = ++manifest_.number;

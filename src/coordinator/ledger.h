@@ -36,7 +36,7 @@ class Ledger {
   [[nodiscard]] bool saved_at(const Cursor& cursor) const;
 
   /// Compares a worker's call with the record, and opens the call if it is new. While `resuming`,
-  /// the record gives way to another environment, and to more epochs in the last training call.
+  /// the record gives way to another environment, and to higher limits in the last training call.
   Verdict enter(const Enter& entry, bool resuming);
 
   /// Records a checkpoint within the open call.
@@ -47,7 +47,7 @@ class Ledger {
 
  private:
   void check_environment(const Enter& entry, bool resuming, Verdict& verdict);
-  void extend(std::uint32_t call, std::uint64_t epochs);
+  void extend(std::uint32_t call, const CallSpec& asked);
   void forget_old_states(std::uint32_t job);
 
   Manifest manifest_;

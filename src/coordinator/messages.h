@@ -14,6 +14,7 @@
 #include "collective/buffer.h"
 #include "plan/cursor.h"
 #include "plan/placement.h"
+#include "ripstop/data.h"
 #include "ripstop/metric.h"
 #include "ripstop/worker.h"
 
@@ -31,9 +32,11 @@ enum class Purpose : std::uint8_t {
 struct Request {
   Purpose purpose = Purpose::kBoundary;
   Cursor cursor;
-  std::uint32_t engines = 0;    ///< Of a pass.
-  std::uint64_t samples = 0;    ///< Of a pass.
-  std::uint64_t end_step = 0;   ///< Where the call runs out of epochs.
+  std::uint32_t engines = 0;              ///< Of a pass.
+  std::uint64_t samples = 0;              ///< Of a pass; 0 in a stream.
+  std::optional<std::uint64_t> end_step;  ///< Where the call is expected to end.
+  std::uint64_t draw = 0;       ///< A digest of the sampler's draw, at an epoch's first step.
+  bool exhausted = false;       ///< At an end: a higher limit would have let the call go on.
   bool checkpoint_due = false;  ///< At a boundary; at an end, whether there is a file to keep.
   std::string result;           ///< At an end.
 
@@ -50,6 +53,13 @@ struct Piece {
 struct EngineReport {
   double weight = 0;
   Metrics metrics;
+  std::optional<ShardProgress> shard;
+};
+
+struct TimeUse {
+  double loading_s = 0;
+  double computing_s = 0;
+  double waiting_s = 0;
 };
 
 struct Digest {
@@ -72,10 +82,12 @@ struct Enter {
   CallSpec spec;
   std::uint32_t threads = 0;
   std::vector<Field> environment;
+  std::string device;
 };
 /// The worker waits at a barrier. Answered by Proceed, Halt, Plan or Admit.
 struct Arrive {
   Request request;
+  std::optional<TimeUse> last_step;
 };
 struct Audited {
   std::vector<Digest> digests;
@@ -90,6 +102,11 @@ struct Computed {
 struct Reduced {
   std::uint32_t slice = 0;
   BufferId sum;
+};
+/// Results for the event log that a worker has derived from an evaluation.
+struct Evaluated {
+  Cursor cursor;
+  Metrics metrics;
 };
 struct StopCall {};
 struct StopJob {
@@ -119,8 +136,8 @@ struct Export {
 };
 
 using ToCoordinator =
-    std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed, Reduced, StopCall,
-                 StopJob, Leave, Finished, Failed, Share, Unshare, Export>;
+    std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed, Reduced,
+                 Evaluated, StopCall, StopJob, Leave, Finished, Failed, Share, Unshare, Export>;
 
 // To a worker
 
@@ -169,6 +186,7 @@ struct Commit {
   std::vector<BufferId> slices;  ///< Empty unless the pieces were reduced.
   double weight = 0;
   Metrics metrics;
+  std::vector<ShardProgress> shards;  ///< By engine, in a stream.
 };
 struct Dismiss {
   Outcome outcome;

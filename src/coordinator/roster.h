@@ -28,6 +28,8 @@ struct Seat {
   std::string_view leaving;        ///< The cause, if it is to leave at the next boundary.
   std::optional<Request> request;  ///< Set while it waits at a barrier.
   std::uint32_t engines = 0;       ///< Its share of the latest step.
+  std::string device;
+  std::optional<TimeUse> step_time;  ///< A moving average.
   Millis silent_for{0};
   std::optional<Millis> busy_for;  ///< In user code since its last progress.
 };

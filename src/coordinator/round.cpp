@@ -113,6 +113,7 @@ std::optional<Commit> Round::advance(std::span<const WorkerId> members) {
     for (const EngineReport& report : computed.reports) {
       commit.weight += report.weight;
       accumulate(commit.metrics, report.metrics);
+      if (report.shard) commit.shards.push_back(*report.shard);
     }
   }
   for (Metric& metric : commit.metrics) {

@@ -1,5 +1,6 @@
 #include "coordinator/server.h"
 
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -44,6 +45,11 @@ Manifest starting_point(const RunSettings& settings, const CheckpointStore::Reco
   manifest.threads = settings.threads.value_or(manifest.threads);
   manifest.number = recovery.last_number;
   return manifest;
+}
+
+std::string host_name() {
+  utsname system{};
+  return ::uname(&system) == 0 ? std::data(system.nodename) : "";
 }
 
 std::string_view event_name(Outcome::Kind kind) {
@@ -149,6 +155,8 @@ class Server::Impl {
       tell([](Coordinator& coordinator) { coordinator.stop("stopped by `ripstop stop`"); });
     }
     json::object status = coordinator_.status();
+    for (json::value& worker : status["workers"].as_array())
+      worker.as_object()["host"] = host_name();
     status["checkpoint_step"] = checkpoint_step_ ? json::value(*checkpoint_step_) : json::value();
     return to_text(status);
   }

@@ -16,6 +16,7 @@ enum class SeedUse : std::uint8_t {
   kAfterCall = 5,        ///< Of (step).
   kEvaluateLoad = 6,     ///< Of (step, batch).
   kEvaluateCompute = 7,  ///< Of (step, batch).
+  kShard = 8,            ///< Of (epoch, shard).
 };
 
 constexpr std::uint64_t derive_seed(std::uint64_t job_seed, SeedUse use, std::uint64_t major,

@@ -10,6 +10,7 @@
 namespace ripstop {
 
 void Gathered::append(std::span<const Tensor> tensors) {
+  if (tensors.empty()) return;  // An empty shard.
   if (tensors_.empty()) {
     for (Tensor tensor : tensors) {
       if (tensor.shape.empty()) {

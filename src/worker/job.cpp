@@ -9,51 +9,29 @@
 #include "worker/job_impl.h"
 
 namespace ripstop {
-namespace {
 
-constexpr std::uint32_t kMaxEngines = 1 << 16;
-constexpr std::uint64_t kMaxBatchSize = std::uint64_t{1} << 40;
-
-void check_engines(std::uint32_t engines) {
-  if (engines == 0 || engines > kMaxEngines) {
-    throw UsageError(fmt::format("engines must be from 1 to {}, but is {}.", kMaxEngines, engines));
-  }
+Snapshot Job::Impl::capture() {
+  Snapshot snapshot = state.capture();
+  feed->add_to(snapshot, cursor);
+  return snapshot;
 }
 
-}  // namespace
-
-void check_data(std::uint64_t samples, std::uint64_t batch_size) {
-  if (samples == 0) throw UsageError("the data set is empty. Check its path and its filters.");
-  if (batch_size == 0 || batch_size > kMaxBatchSize) {
-    throw UsageError(fmt::format("batch_size must be from 1 to 2**40, but is {}.", batch_size));
-  }
+void Job::Impl::restore(const Snapshot& snapshot) {
+  Snapshot theirs = snapshot;
+  feed->take_from(theirs);
+  state.restore(theirs);
 }
 
-std::uint64_t steps_per_epoch(std::uint64_t samples, std::uint64_t batch_size,
-                              std::uint32_t engines, bool drop_last) {
-  check_engines(engines);
-  check_data(samples, batch_size);
-  const std::uint64_t steps =
-      SampleOrder{samples, batch_size, engines, false, drop_last}.steps_per_epoch();
-  if (steps == 0) {
-    throw UsageError(fmt::format(
-        "drop_last=True leaves no step: the data set has {} samples and a step takes {} "
-        "(batch_size={} times engines={}). Lower either, or use drop_last=False.",
-        samples, batch_size * engines, batch_size, engines));
-  }
-  return steps;
-}
-
-std::optional<Skip> Job::Impl::enter(CallKind kind, const DataOptions& data, std::uint64_t epochs,
-                                     std::vector<Field> settings) {
+std::optional<Skip> Job::Impl::enter(CallSpec spec, const DataOptions& data) {
   if (!number) number = session.next_job_number();
-  settings.push_back({"seed", fmt::to_string(options.seed)});
-  settings.push_back({"batch_size", fmt::to_string(data.batch_size)});
-  settings.push_back({"samples", fmt::to_string(data.samples)});
-  auto answer = session.enter({kind, *number, epochs, std::move(settings), data.fingerprint});
+  spec.job = *number;
+  spec.settings.push_back({"seed", fmt::to_string(options.seed)});
+  spec.settings.push_back({"batch_size", fmt::to_string(data.batch_size)});
+  spec.settings.push_back({"samples", fmt::to_string(data.samples)});
+  auto answer = session.enter(std::move(spec), options.device);
   if (auto* skip = std::get_if<Skip>(&answer)) return std::move(*skip);
   if (const Admit& admit = std::get<Admit>(answer); admit.state) {
-    session.restore(*admit.state, state);
+    session.restore(*admit.state, *this);
     cursor = admit.cursor;
   }
   return std::nullopt;
@@ -62,7 +40,7 @@ std::optional<Skip> Job::Impl::enter(CallKind kind, const DataOptions& data, std
 Request Job::Impl::end_request() const {
   return {.purpose = Purpose::kEnd,
           .cursor = cursor,
-          .end_step = loop.value().end_step,
+          .exhausted = feed->exhausted_at(cursor),
           .checkpoint_due = true,
           .result = result};
 }
@@ -74,6 +52,7 @@ Request Job::Impl::boundary_request() const {
 }
 
 void Job::Impl::close_loop() {
+  feed->close(cursor);
   loop.reset();
   looping = false;
 }
@@ -99,31 +78,31 @@ std::vector<MicroBatch> Job::fingerprint_batches(std::uint64_t samples) {
 
 void Job::begin_steps(const StepsOptions& options) {
   Impl& job = *impl_;
-  const DataOptions& data = options.data;
-  const std::uint32_t engines = job.options.engines;
-  const std::uint64_t steps =
-      steps_per_epoch(data.samples, data.batch_size, engines, options.drop_last);
   if (job.loop) throw UsageError("this Job's previous loop is still running");
   job.drop_pass();
   // After a call that ended within an epoch, the next one begins a new epoch.
-  if (job.cursor.step_in_epoch != 0) job.cursor = {job.cursor.step, job.cursor.epoch + 1, 0};
+  if (job.cursor.step_in_epoch != 0 && !options.continues_stream) {
+    job.cursor = {job.cursor.step, job.cursor.epoch + 1, 0};
+  }
   const std::uint64_t first_step = job.cursor.step;
+  Feed& feed = *job.feed;
+  feed.open(options, job.cursor);
 
-  const auto skip = job.enter(CallKind::kSteps, data, options.epochs,
-                              {{"engines", fmt::to_string(engines)},
-                               {"shuffle", text_of_flag(options.shuffle)},
-                               {"drop_last", text_of_flag(options.drop_last)}});
+  const auto skip = job.enter({.kind = CallKind::kSteps,
+                               .epochs = options.epochs,
+                               .settings = feed.settings(),
+                               .fingerprint = feed.fingerprint(),
+                               .max_steps = options.max_steps},
+                              options.data);
   if (skip) {
-    if (skip->file) job.session.restore(*skip->file, job.state);
+    if (skip->file) job.session.restore(*skip->file, job);
     job.cursor = skip->cursor;
     job.result = skip->result;
+    feed.close(job.cursor);
     return;
   }
   job.result.clear();
-  job.loop = {.order = {data.samples, data.batch_size, engines, options.shuffle, options.drop_last,
-                        job.options.seed},
-              .first_step = first_step,
-              .end_step = first_step + (options.epochs * steps)};
+  job.loop = {.first_step = first_step};
   job.looping = true;
 }
 
@@ -137,22 +116,37 @@ std::optional<Step> Job::next_step() {
                                  job.cursor.step));
   }
   const Cursor at = job.cursor;
-  const bool exhausted = at.step >= loop.end_step;
+  const bool exhausted = job.feed->exhausted_at(at);
   // Even a call without steps crosses one boundary, where its workers agree on the first state.
   if (!exhausted || at.step == loop.first_step) {
-    const ToWorker answer = job.session.arrive(job.boundary_request(), job.state);
+    const ToWorker answer = job.session.arrive(job.boundary_request(), job);
     if (const auto* proceed = std::get_if<Proceed>(&answer); proceed != nullptr && !exhausted) {
       loop.step = at;
       loop.place = *proceed;
       job.describe_update();
-      return Step{at.step, at.epoch, loop.order.after(at).step_in_epoch == 0,
-                  derive_seed(job.options.seed, SeedUse::kBeforeBatches, at.step),
-                  derive_seed(job.options.seed, SeedUse::kUpdate, at.step)};
+      job.feed->prepare(at);
+      return step();
     }
   }
-  job.session.end_call(job.end_request(), job.state);
+  job.session.end_call(job.end_request(), job);
   job.close_loop();
   return std::nullopt;
+}
+
+Step Job::step() const {
+  const Impl& job = *impl_;
+  if (!job.loop || !job.loop->step) throw UsageError("no step is in progress");
+  const Cursor& at = *job.loop->step;
+  Cursor next = job.cursor;
+  if (!job.loop->committed(next)) {
+    next = job.feed->streamed() ? Cursor{at.step + 1, at.epoch, 1} : job.feed->after(at);
+  }
+  return {at.step,
+          at.epoch,
+          next.step_in_epoch == 0,
+          job.feed->exhausted_at(next),
+          derive_seed(job.options.seed, SeedUse::kBeforeBatches, at.step),
+          derive_seed(job.options.seed, SeedUse::kUpdate, at.step)};
 }
 
 void Job::leave_steps() {
@@ -161,9 +155,9 @@ void Job::leave_steps() {
   if (!job.loop || (job.pass && !job.pass->committed())) return;
   job.drop_pass();
   Request request = job.end_request();
-  request.end_step = UINT64_MAX;  // More epochs would not have changed this end.
+  request.exhausted = false;  // Higher limits would not have changed this end.
   job.close_loop();
-  job.session.end_call_later(request, job.state);
+  job.session.end_call_later(request, job);
 }
 
 void Job::stop() {
@@ -186,8 +180,14 @@ std::uint64_t Job::step_index() const {
   return impl_->cursor.step;
 }
 
-std::uint64_t Job::epoch() const {
-  return impl_->cursor.epoch + (impl_->cursor.step_in_epoch != 0 && !impl_->loop ? 1 : 0);
+Place Job::place() const {
+  const Cursor& at = impl_->cursor;
+  return {at.step, at.epoch, at.step_in_epoch, impl_->feed->shards()};
+}
+
+void Job::log_evaluation(const Metrics& metrics) {
+  Link& link = impl_->session.link();
+  if (link.is_leader()) link.send(Evaluated{impl_->cursor, metrics});
 }
 
 }  // namespace ripstop

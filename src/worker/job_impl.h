@@ -10,26 +10,18 @@
 
 #include "plan/sample_order.h"
 #include "ripstop/job.h"
+#include "worker/feed.h"
 #include "worker/pass.h"
 #include "worker/session.h"
 
 namespace ripstop {
 
-/// Throws UsageError if the data set is empty or the batch size is out of range.
-void check_data(std::uint64_t samples, std::uint64_t batch_size);
-
-/// A flag as the user wrote it, for the record of a call's settings.
-inline std::string text_of_flag(bool flag) {
-  return flag ? "True" : "False";
-}
-
-class Job::Impl {
+/// As a State, it is the caller's together with the feed's.
+class Job::Impl : public State {
  public:
   /// The open call to `begin_steps`.
   struct Loop {
-    SampleOrder order;
     std::uint64_t first_step = 0;
-    std::uint64_t end_step = 0;
     std::optional<Cursor> step;  // The one in progress.
     Proceed place;
 
@@ -48,12 +40,15 @@ class Job::Impl {
       : session(session),
         state(state),
         options(options),
-        cursor{options.first_step, options.first_epoch, 0},
+        cursor{options.place.step, options.place.epoch, options.place.step_in_epoch},
+        feed(std::make_shared<Feed>(options)),
         memory(session.link()) {}
 
+  Snapshot capture() override;
+  void restore(const Snapshot& snapshot) override;
+
   /// Enters the script's next call. Returns its record if it has ended already.
-  std::optional<Skip> enter(CallKind kind, const DataOptions& data, std::uint64_t epochs,
-                            std::vector<Field> settings);
+  std::optional<Skip> enter(CallSpec spec, const DataOptions& data);
   [[nodiscard]] Request boundary_request() const;
   [[nodiscard]] Request end_request() const;
   void close_loop();
@@ -63,7 +58,6 @@ class Job::Impl {
   /// Drops the last pass, which must be whole.
   void drop_pass();
   [[nodiscard]] const Pass& committed_pass() const;
-  [[nodiscard]] MicroBatch training_batch(const Cursor& at, std::uint32_t engine) const;
   [[nodiscard]] MicroBatch batch_of_pass(std::uint32_t engine) const;
   void describe_batch(const MicroBatch& batch);
   void describe_update();
@@ -73,12 +67,14 @@ class Job::Impl {
   JobOptions options;
   std::optional<std::uint32_t> number;
   Cursor cursor;
+  std::shared_ptr<Feed> feed;  // The session needs it to report a fault, even after the Job.
   std::string result;
   std::optional<Loop> loop;
   std::atomic<bool> looping = false;  // Whether there is a `loop`, for other threads.
 
   GradientMemory memory;
   SampleOrder evaluation;
+  bool evaluates_stream = false;
   Purpose purpose = Purpose::kGradient;
   std::optional<Pass> pass;
   std::optional<SkippedEvaluation> skipped_evaluation;

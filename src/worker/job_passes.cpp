@@ -27,31 +27,35 @@ void Job::Impl::drop_pass() {
 
 void Job::Impl::begin_pass(const Request& request, GradientMemory* gradient_memory) {
   purpose = request.purpose;
-  pass.emplace(session, std::get<Plan>(session.arrive(request, state)), gradient_memory);
-}
-
-MicroBatch Job::Impl::training_batch(const Cursor& at, std::uint32_t engine) const {
-  return {engine, loop.value().order.batch(at, engine),
-          derive_seed(options.seed, SeedUse::kLoad, at.step, engine),
-          derive_seed(options.seed, SeedUse::kCompute, at.step, engine)};
+  pass.emplace(session, std::get<Plan>(session.arrive(request, *this)), gradient_memory);
 }
 
 MicroBatch Job::Impl::batch_of_pass(std::uint32_t engine) const {
-  if (purpose != Purpose::kEvaluate) return training_batch(loop.value().step.value(), engine);
-  return {engine, evaluation.batch({}, engine),
-          derive_seed(options.seed, SeedUse::kEvaluateLoad, cursor.step, engine),
-          derive_seed(options.seed, SeedUse::kEvaluateCompute, cursor.step, engine)};
+  if (purpose != Purpose::kEvaluate) return feed->batch(loop.value().step.value(), engine);
+  MicroBatch batch{
+      .engine = engine,
+      .load_seed = derive_seed(options.seed, SeedUse::kEvaluateLoad, cursor.step, engine),
+      .compute_seed = derive_seed(options.seed, SeedUse::kEvaluateCompute, cursor.step, engine)};
+  if (evaluates_stream) {
+    batch.shard = {engine, evaluation.engines, {}};
+  } else {
+    batch.samples = evaluation.batch({}, engine);
+  }
+  return batch;
 }
 
 void Job::Impl::describe_batch(const MicroBatch& batch) {
+  const bool evaluates = purpose == Purpose::kEvaluate;
+  const std::string part = batch.shard
+                               ? fmt::format("shard {}", batch.shard->shard)
+                               : fmt::format("{} {}", evaluates ? "batch" : "engine", batch.engine);
   session.activity = {
-      .place =
-          purpose == Purpose::kEvaluate
-              ? fmt::format("in the evaluation at step {} (batch {})", cursor.step, batch.engine)
-              : fmt::format("in step {} (engine {})", loop.value().step.value().step, batch.engine),
+      .place = evaluates ? fmt::format("in the evaluation at step {} ({})", cursor.step, part)
+                         : fmt::format("in step {} ({})", loop.value().step.value().step, part),
       .engine = batch.engine,
       .samples = batch.samples,
-      .first_gradient = purpose == Purpose::kGradient};
+      .first_gradient = purpose == Purpose::kGradient,
+      .complete = [feed = feed, at = cursor](Snapshot& good) { feed->add_to(good, at); }};
 }
 
 void Job::Impl::describe_update() {
@@ -62,7 +66,7 @@ void Job::Impl::describe_update() {
 }
 
 void Job::Impl::finish_pass() {
-  if (purpose == Purpose::kGradient) cursor = loop.value().order.after(cursor);
+  if (purpose == Purpose::kGradient) cursor = feed->commit(cursor, pass.value().commit().shards);
   if (purpose == Purpose::kEvaluate && !loop) {
     const std::vector<Tensor>& gathered = pass.value().tensors();
     FixedState record({gathered, {}});
@@ -88,16 +92,18 @@ void Job::begin_gradient(std::span<const Parameter> parameters) {
   const Cursor& at = loop.step.value();
   job.begin_pass({.purpose = loop.committed(job.cursor) ? Purpose::kRepeat : Purpose::kGradient,
                   .cursor = at,
-                  .engines = loop.order.engines_at(at),
-                  .samples = loop.order.samples_at(at),
-                  .end_step = loop.end_step},
+                  .engines = job.feed->engines_at(at),
+                  .samples = job.feed->samples_at(at),
+                  .end_step = job.feed->end_step(),
+                  .draw = job.feed->draw_digest(at)},
                  &job.memory);
 }
 
 void Job::begin_evaluation(const DataOptions& data, bool gather) {
   Impl& job = *impl_;
-  check_data(data.samples, data.batch_size);
-  const std::uint64_t batches = (data.samples + data.batch_size - 1) / data.batch_size;
+  check_data(data);
+  const std::uint64_t batches =
+      data.streamed ? job.options.engines : (data.samples + data.batch_size - 1) / data.batch_size;
   if (batches > kMaxEvaluationBatches) {
     throw UsageError(
         fmt::format("an evaluation may have {} batches and this has {}. Raise batch_size.",
@@ -107,7 +113,10 @@ void Job::begin_evaluation(const DataOptions& data, bool gather) {
   if (job.loop && !job.loop->step) throw UsageError("a loop cannot evaluate before its first step");
   job.drop_pass();
   if (!job.loop) {
-    if (auto skip = job.enter(CallKind::kEvaluate, data, 0, {{"gather", text_of_flag(gather)}})) {
+    const CallSpec spec{.kind = CallKind::kEvaluate,
+                        .settings = {{"gather", gather ? "True" : "False"}},
+                        .fingerprint = data.fingerprint};
+    if (auto skip = job.enter(spec, data)) {
       auto& record =
           job.skipped_evaluation.emplace(Impl::SkippedEvaluation{std::move(skip->metrics)});
       if (skip->file) {
@@ -116,10 +125,11 @@ void Job::begin_evaluation(const DataOptions& data, bool gather) {
       }
       return;
     }
-    job.session.arrive({.cursor = job.cursor}, job.state);
+    job.session.arrive({.cursor = job.cursor}, job);
   }
   // The batches are the engines of a single step.
   job.evaluation = {data.samples, data.batch_size, static_cast<std::uint32_t>(batches)};
+  job.evaluates_stream = data.streamed;
   job.begin_pass({.purpose = Purpose::kEvaluate,
                   .cursor = job.cursor,
                   .engines = job.evaluation.engines,
@@ -144,6 +154,7 @@ std::optional<MicroBatch> Job::next_batch() {
 void Job::submit(const Contribution& contribution) {
   if (!impl_->pass) throw UsageError("there is no micro-batch to submit");
   impl_->pass->submit(contribution);
+  impl_->session.time.add_loading(contribution.loading_s);
   impl_->describe_update();
 }
 
@@ -154,17 +165,18 @@ std::vector<MicroBatch> Job::upcoming(std::size_t count) const {
   for (const std::uint32_t engine : job.pass->queued(count)) {
     batches.push_back(job.batch_of_pass(engine));
   }
-  if (job.pass->evaluates()) return batches;
+  const Feed& feed = *job.feed;
+  if (job.pass->evaluates() || feed.streamed()) return batches;
   const Impl::Loop& loop = job.loop.value();
   Cursor at = loop.step.value();
   for (std::size_t ahead = 0; ahead < count; ++ahead) {
-    at = loop.order.after(at);
-    if (at.step >= loop.end_step) break;
+    at = feed.after(at);
+    if (at.step_in_epoch == 0 || feed.exhausted_at(at)) break;
     const EngineRange share =
-        share_of({0, loop.order.engines_at(at)}, loop.place.rank, loop.place.workers);
+        share_of({0, feed.engines_at(at)}, loop.place.rank, loop.place.workers);
     for (std::uint32_t engine = share.begin; engine < share.end && batches.size() < count;
          ++engine) {
-      batches.push_back(job.training_batch(at, engine));
+      batches.push_back(feed.batch(at, engine));
     }
   }
   return batches;

@@ -68,7 +68,7 @@ void Pass::submit(const Contribution& contribution) {
       piece_.piece.tensors = out.id;
     }
   }
-  piece_.reports.push_back({contribution.weight, contribution.metrics});
+  piece_.reports.push_back({contribution.weight, contribution.metrics, contribution.shard});
   computing_ = false;
   if (engine + 1 == subtree.end) {
     publish_piece();

@@ -25,7 +25,7 @@ std::vector<Digest> digests_of(const Snapshot& snapshot) {
 }
 
 std::string describe(const Session::Activity& activity) {
-  if (!activity.engine) return activity.place;
+  if (activity.samples.empty()) return activity.place;
   return fmt::format("{} on samples [{}]", activity.place, fmt::join(activity.samples, ", "));
 }
 
@@ -49,7 +49,9 @@ Session::Session(std::unique_ptr<Link> link)
 
 ToWorker Session::receive() {
   if (!dismissal_) {
+    const auto since = TimeMeter::Clock::now();
     ToWorker message = link_->receive();
+    time.add_waiting(since);
     const auto* dismiss = std::get_if<Dismiss>(&message);
     if (dismiss == nullptr) return message;
     dismissal_ = dismiss->outcome;
@@ -58,14 +60,15 @@ ToWorker Session::receive() {
   throw Dismissed(dismissal_->message);
 }
 
-std::variant<Skip, Admit> Session::enter(CallSpec spec) {
+std::variant<Skip, Admit> Session::enter(CallSpec spec, const std::string& device) {
   settle();
   if (in_call_) {
     throw UsageError(
         "another Job's loop is still running. Let it end before this one begins, and evaluate "
         "within a loop through the Job that runs it.");
   }
-  link_->send(Enter{calls_++, std::move(spec), threads.value_or(1), environment});
+  link_->send(Enter{calls_++, std::move(spec), threads.value_or(1), environment, device});
+  time = {};
   ToWorker answer = receive();
   if (auto* skip = std::get_if<Skip>(&answer)) {
     led_ = link_->is_leader();
@@ -76,7 +79,7 @@ std::variant<Skip, Admit> Session::enter(CallSpec spec) {
 }
 
 ToWorker Session::arrive(const Request& request, State& state) {
-  link_->send(Arrive{request});
+  link_->send(Arrive{request, request.purpose == Purpose::kBoundary ? time.lap() : std::nullopt});
   while (true) {
     ToWorker message = receive();
     if (std::holds_alternative<Audit>(message)) {
@@ -132,7 +135,9 @@ void Session::fail(const Fault& fault, const Snapshot* last_good) {
   Failed failed{fault, activity.engine, describe(activity), {}};
   std::shared_ptr<const Buffer> state;
   if (last_good != nullptr && activity.first_gradient) {
-    state = publish(*link_, *last_good);
+    Snapshot whole = *last_good;
+    activity.complete(whole);
+    state = publish(*link_, whole);
     failed.last_good = state->id;
   }
   link_->send(failed);

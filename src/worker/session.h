@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "ripstop/state.h"
 #include "worker/link.h"
+#include "worker/time_meter.h"
 
 namespace ripstop {
 
@@ -25,6 +27,8 @@ class Session {
     std::optional<std::uint32_t> engine;
     std::vector<std::uint64_t> samples;
     bool first_gradient = false;
+    /// Adds what the core carries to the last good state.
+    std::function<void(Snapshot&)> complete;
   };
 
   explicit Session(std::unique_ptr<Link> link);
@@ -36,7 +40,7 @@ class Session {
   ToWorker receive();
 
   /// Announces the script's next call.
-  std::variant<Skip, Admit> enter(CallSpec spec);
+  std::variant<Skip, Admit> enter(CallSpec spec, const std::string& device);
 
   /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt
   /// or Plan.
@@ -56,6 +60,7 @@ class Session {
   void fail(const Fault& fault, const Snapshot* last_good);
 
   Activity activity;
+  TimeMeter time;
   std::optional<std::uint32_t> threads;
   std::vector<Field> environment;
 

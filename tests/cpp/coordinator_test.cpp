@@ -41,7 +41,7 @@ Request gradient(std::uint64_t step) {
 
 Request end(std::uint64_t step) {
   return {
-      .purpose = Purpose::kEnd, .cursor = {step, 1, 0}, .end_step = step, .checkpoint_due = true};
+      .purpose = Purpose::kEnd, .cursor = {step, 1, 0}, .exhausted = true, .checkpoint_due = true};
 }
 
 Failed exception_in(WorkerId worker, std::uint32_t engine) {

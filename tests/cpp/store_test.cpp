@@ -1,12 +1,16 @@
 #include "checkpoint/store.h"
 
 #include <atomic>
+#include <cstring>
 #include <future>
+#include <map>
 #include <string>
 
 #include <gmock/gmock.h>
 
 #include "checkpoint/background_writer.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/state_file.h"
 #include "ripstop/errors.h"
 #include "scratch_directory.h"
 
@@ -20,6 +24,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Optional;
+using testing::Pair;
 using testing::ThrowsMessage;
 
 /// Can run out of space, fail at a chosen operation, or lose power there.
@@ -69,7 +74,8 @@ class FaultyDisk : public FileSystem {
 };
 
 std::string content_of(CheckpointNumber number) {
-  return "state " + std::to_string(number);
+  const Fd file = to_memory_file({{}, {{"state", std::to_string(number)}}});
+  return std::string(text_of(Mapping(file, Mapping::Access::kRead).bytes()));
 }
 
 /// A checkpoint in mid-call, perhaps after a finished call whose state is the file `earlier`.
@@ -135,14 +141,67 @@ TEST_F(Store, EvaluationsDoNotPushOutTrainingStates) {
 TEST_F(Store, FallsBackFromATruncatedFile) {
   save_up_to(2);
   fs::resize_file(store.file_path(2), 3);
-  expect_fallback_to_first("3 bytes instead of 7");
+  expect_fallback_to_first("3 bytes instead of");
 }
 
 TEST_F(Store, FallsBackFromAChangedFileAndKeepsIt) {
   save_up_to(2);
-  directory.write(store.file_path(2), "state X");
+  directory.write(store.file_path(2), content_of(9));
   expect_fallback_to_first("checksum");
-  EXPECT_EQ(directory.read("000002.safetensors.damaged"), "state X");
+  EXPECT_EQ(directory.read("000002.safetensors.damaged"), content_of(9));
+}
+
+struct FrozenStore : Store {
+  /// The state's own tensor is its number.
+  void save_with(CheckpointNumber number, std::uint32_t frozen) {
+    const Fd file = to_memory_file(
+        {{{"own", DType::kUInt32, {}, &number}, {"base", DType::kUInt32, {}, &frozen}},
+         {{std::string(kFrozenField), R"(["base"])"}}});
+    store.write_file(number, Mapping(file, Mapping::Access::kRead).bytes());
+    store.commit(manifest_of(number));
+  }
+
+  [[nodiscard]] std::map<std::string, std::uint32_t> load(CheckpointNumber number) const {
+    const Mapping file(open_state(store.file_path(number)), Mapping::Access::kRead);
+    std::map<std::string, std::uint32_t> values;
+    for (const Tensor& tensor : read_safetensors(file.bytes()).tensors) {
+      std::memcpy(&values[tensor.name], tensor.data, sizeof(std::uint32_t));
+    }
+    return values;
+  }
+
+  [[nodiscard]] std::vector<std::string> frozen_files() const {
+    auto names = directory.names();
+    std::erase_if(names, [](const auto& name) { return !name.ends_with(".frozen.safetensors"); });
+    return names;
+  }
+};
+
+TEST_F(FrozenStore, WritesFrozenTensorsOnlyWhenTheyChange) {
+  for (const CheckpointNumber number : {1, 2, 3}) save_with(number, 70);
+  store.recover();
+  save_with(4, 70);
+  EXPECT_THAT(frozen_files(), ElementsAre("000001.frozen.safetensors"));
+  save_with(5, 71);
+  EXPECT_THAT(load(4), ElementsAre(Pair("base", 70), Pair("own", 4)));
+  EXPECT_THAT(load(5), ElementsAre(Pair("base", 71), Pair("own", 5)));
+  save_with(6, 71);
+  EXPECT_THAT(frozen_files(), ElementsAre("000005.frozen.safetensors"));
+}
+
+TEST_F(FrozenStore, FallsBackFromADamagedFrozenFile) {
+  save_with(1, 70);
+  save_with(2, 71);
+  fs::resize_file(directory.path() / "000002.frozen.safetensors", 3);
+  expect_fallback_to_first("frozen");
+}
+
+TEST_F(FrozenStore, KeepsAFrozenFileThatADamagedCheckpointWroteAndALaterOneNeeds) {
+  save_with(1, 70);
+  save_with(2, 70);
+  fs::resize_file(store.manifest_path(1), 0);
+  EXPECT_EQ(restart().manifest.value().number, 2U);
+  EXPECT_THAT(load(2), Contains(Pair("base", 70)));
 }
 
 TEST_F(Store, FallsBackFromAMissingFile) {

@@ -52,7 +52,7 @@ def test_a_job_resumes_mid_epoch_on_any_number_of_workers(start, undisturbed):
     first.finish(130)
     assert first.events()[-1]["event"] == "stop"
 
-    start(directory=first.dir, faults=[Fault("interrupt", "backward", 17)]).finish(130)
+    start(directory=first.dir, faults=[Fault("interrupt", "backward", 17)]).finish(-signal.SIGINT)
     start(directory=first.dir, faults=[Fault("terminate", "update", 30)]).finish(143)
 
     hold = Fault("hold", "backward", 41)
@@ -153,3 +153,10 @@ def test_a_full_disk_loses_nothing_and_is_fatal_only_at_the_end(
     run.finish(0 if freed else 1)
     if freed:
         assert run.outcome() == undisturbed.outcome()
+
+
+def test_a_finished_job_goes_on_to_a_higher_max_steps(start, undisturbed):
+    first = start(workers=2, max_steps=20).finish()
+    start(workers=1, max_steps=52, directory=first.dir).finish().assert_equals(undisturbed)
+    lower = start(workers=1, max_steps=30, directory=first.dir).finish(1)
+    assert "max_steps=52 and this script asks for 30" in lower.stderr

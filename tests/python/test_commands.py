@@ -46,9 +46,7 @@ def test_stop_saves_a_checkpoint_and_returns_once_the_job_has_ended(start, undis
     run = start(workers=2, faults=[hold])
     with run.held_at(hold):
         stop = subprocess.Popen([RIPSTOP, "stop", run.dir])
-        run.wait_until(
-            lambda: "stop" in run.stderr.replace("ripstop", "").replace(str(run.dir), "")
-        )
+        run.wait_until(lambda: run.events("stopping"))
         assert stop.poll() is None
     assert stop.wait(60) == 0
     assert run.events()[-1]["event"] == "stop"

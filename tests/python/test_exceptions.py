@@ -92,3 +92,15 @@ def test_stop_on_one_worker_equals_a_break_on_all(start):
     broken = start(workers=2, break_at=17).finish()
     assert stopped.steps() == broken.steps() == list(range(18))
     stopped.assert_equals(broken)
+
+
+@pytest.mark.parametrize("prelude", ["buffer", "replaced", "moment", "group"])
+def test_a_retry_does_not_repeat_what_came_before_the_inner_loop(start, prelude):
+    options = {"workers": 1, "epochs": 1, "prelude": prelude}
+    retried = start(faults=[Fault("raise", "backward", 5)], **options).finish()
+    retried.assert_equals(start(**options).finish())
+
+
+def test_weights_that_a_bad_gradient_has_spoilt_are_not_saved(start, undisturbed):
+    run = start(workers=1, faults=[Fault("script", "spoil", 18, always=True)]).finish(1)
+    start(workers=1, directory=run.dir).finish().assert_equals(undisturbed)

@@ -281,3 +281,29 @@ def test_a_mistake_in_the_loop_is_an_error(model, mistake):
     with pytest.raises(ripstop.UsageError):
         for step in make_job(model).steps(zoo.points(), batch_size=4, epochs=1):
             mistake(step, lambda batch: zoo.classify(model, batch))
+
+
+def test_a_gradient_that_the_script_keeps_is_not_overwritten(model):
+    kept = []
+    for step in make_job(model).steps(zoo.points(), batch_size=4):
+        for batch in step:
+            step.backward(zoo.classify(model, batch))
+        kept.append((model[0].weight.grad.view(-1), model[0].weight.grad.flatten().clone()))
+    assert len(kept) == 4
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_a_break_ends_the_call_though_a_variable_holds_the_steps(model):
+    job, data = make_job(model), zoo.points()
+    steps = job.steps(data, batch_size=4)
+    for step in steps:
+        for batch in step:
+            step.backward(zoo.classify(model, batch))
+        break
+    other = make_job(model)  # It could not begin within the first one's loop.
+    assert other.evaluate(data, lambda _: {"one": 1}, batch_size=9) == {"one": 1}
+
+
+def test_an_optimizer_in_state_is_refused(model):
+    with pytest.raises(ripstop.UsageError, match="lists of models and optimizers"):
+        make_job(model, state={"other": zoo.sgd(zoo.mlp())})

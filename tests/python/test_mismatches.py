@@ -7,12 +7,12 @@ import pytest
 from harness import Fault
 
 MISMATCHES = {
-    "engines": ({"engines": 8}, r"engines=4.*engines=8"),
+    "engines": ({"engines": 8}, r"engines=4.*asks for 8"),
     "model": ({"width": 12}, r"net\.0\.weight|model"),
-    "seed": ({"seed": 3}, r"seed=0.*seed=3"),
+    "seed": ({"seed": 3}, r"seed=0.*asks for 3"),
     "data": ({"data_seed": 9}, r"data|sample"),
     "size": ({"samples": 150}, r"199.*150"),
-    "batch_size": ({"batch_size": 5}, r"batch_size=4.*batch_size=5"),
+    "batch_size": ({"batch_size": 5}, r"batch_size=4.*asks for 5"),
 }
 
 
@@ -33,7 +33,7 @@ def test_mismatched_joiners_are_refused_while_the_job_goes_on(start, undisturbed
     run.finish().assert_equals(undisturbed)
 
     assert run.causes() == ["refused"] * len(options)
-    messages = {event["worker"]: event["message"] for event in run.events("leave")}
+    messages = {event["worker"]: event.get("message") for event in run.events("leave")}
     for worker, (_, pattern) in zip(options, MISMATCHES.values(), strict=True):
         assert re.search(pattern, messages[worker], re.DOTALL)
     assert len(list((run.dir / "logs").glob("worker-*.log"))) == 2 + len(options)

@@ -1,6 +1,7 @@
 """`Trainer` against the plain PyTorch loop that it stands for."""
 
 import copy
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import ripstop
+import workloads
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -212,3 +214,100 @@ def test_a_bad_option_is_named(model, name, value):
 def test_pairs_need_a_loss_function(model):
     with pytest.raises(ripstop.UsageError, match="loss_fn"):
         ripstop.Trainer(model, zoo.sgd(model), engines=4).fit(zoo.points(), **FIT)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        partial(F.cross_entropy, ignore_index=1),
+        nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]), ignore_index=2),
+        partial(F.cross_entropy, weight=torch.tensor([1.0, 5.0, 0.2])),
+    ],
+)
+def test_the_default_weight_is_what_the_loss_divides_by(model, loss_fn):
+    data = zoo.points()
+    expected = train_plainly(copy.deepcopy(model), data, lambda m, b: loss_fn(m(b[0]), b[1]))
+    ripstop.Trainer(model, zoo.sgd(model), loss_fn, engines=4).fit(data, **FIT)
+    torch.testing.assert_close(model.state_dict(), expected)
+
+
+def test_eval_every_validates_by_steps_and_at_the_end(model):
+    data = zoo.points(64)
+    history = make_trainer(model).fit(data, data, batch_size=4, max_steps=7, eval_every=3)
+    rows = [(row["epoch"], row["step"], "val_loss" in row) for row in history]
+    assert rows == [(0, 2, True), (0, 3, False), (1, 5, True), (1, 6, True)]
+    assert history[-1]["val_loss"] == pytest.approx(zoo.classify(model, data.tensors).item())
+
+
+def test_metrics_are_means_or_of_the_whole_validation_set(model):
+    metrics = {"mean": lambda logits, _: logits.mean()}
+    metrics |= {
+        fn.__name__: ripstop.Metric(fn, gather=True) for fn in (workloads.f1, workloads.auc)
+    }
+    trainer, val_set = make_trainer(model, metrics=metrics, keep_best="f1"), zoo.points(23)
+    history = trainer.fit(zoo.points(), val_set, **FIT)
+    x, y = val_set.tensors
+    with torch.no_grad():
+        expected = {n: float(getattr(m, "fn", m)(model(x), y)) for n, m in metrics.items()}
+    assert {name: history[-1][f"val_{name}"] for name in metrics} == pytest.approx(expected)
+    assert history[-1].keys() & metrics.keys() == {"mean"}
+    assert trainer.best.value == max(row["val_f1"] for row in history)
+    again = trainer.evaluate(val_set, batch_size=4)
+    assert {f"val_{name}": value for name, value in again.items()}.items() <= history[-1].items()
+
+
+def test_alternating_steps_of_two_models_equal_a_plain_loop():
+    def loss(models, batch):
+        return F.cross_entropy(models[0](batch[0]) + models[1](batch[0]), batch[1])
+
+    models, data = [zoo.mlp(), zoo.mlp()], zoo.points()
+    plain = copy.deepcopy(models)
+    optimizers = list(map(zoo.sgd, plain))
+    for index, batch in enumerate(list(DataLoader(data, 16)) * 3):
+        optimizers[index % 2].zero_grad()
+        loss(plain, batch).backward()
+        optimizers[index % 2].step()
+
+    def step_fn(batch, step):
+        step.backward(loss(models, batch), inputs=models[step.index % 2].parameters())
+
+    ripstop.Trainer(models, list(map(zoo.sgd, models)), engines=4, step_fn=step_fn).fit(data, **FIT)
+    torch.testing.assert_close(*([m.state_dict() for m in pair] for pair in (models, plain)))
+
+
+def test_the_averaged_copy_follows_the_weights(model):
+    biases = []
+
+    class Recorder(ripstop.Callback):
+        def on_step_end(self, trainer, step):
+            biases.append(model[0].bias.detach().clone())
+
+    moving, equal = (ripstop.AveragedWeights(model, decay=decay) for decay in (0.75, None))
+    make_trainer(model, callbacks=[Recorder(), moving, equal]).fit(zoo.points(), **FIT)
+    expected = reduce(lambda old, new: 0.75 * old + 0.25 * new, biases)
+    torch.testing.assert_close(moving.model[0].bias, expected)
+    torch.testing.assert_close(equal.model[0].bias, torch.stack(biases).mean(0))
+
+
+def test_early_stopping_waits_for_its_patience(model):
+    scores = iter([1, 2, 2, 3, 3.05, 1, 9])
+    trainer = make_trainer(
+        model,
+        metrics={"score": ripstop.Metric(lambda *_: next(scores), gather=True)},
+        callbacks=[ripstop.EarlyStopping("score", patience=2, min_delta=0.1)],
+    )
+    assert len(trainer.fit(zoo.points(), zoo.points(), batch_size=4, epochs=9)) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "fit", "message"),
+    [
+        ({}, {"train_set": [(1, 2, 3)]}, "list of 3.*collate_fn"),
+        ({}, {"eval_every": 2}, "eval_every needs a validation"),
+        ({"step_fn": lambda *_: (1, 2)}, {}, "step_fn must return"),
+        ({"callbacks": [ripstop.EarlyStopping("f1")]}, {"val_set": zoo.points()}, "'f1'.*accuracy"),
+    ],
+)
+def test_a_mistake_in_a_fit_is_explained(model, options, fit, message):
+    with pytest.raises(ripstop.UsageError, match=message):
+        make_trainer(model, **options).fit(**{"train_set": zoo.points(), "batch_size": 4} | fit)

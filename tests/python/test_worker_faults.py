@@ -1,6 +1,8 @@
 """Workers die, freeze and hang at every stage of a step."""
 
+import os
 import random
+import signal
 
 import pytest
 
@@ -46,7 +48,7 @@ def test_a_worker_frozen_at_any_stage_is_evicted(start, undisturbed):
 def test_a_hand_over_survives_the_loss_of_either_side(start, undisturbed, action, cause):
     # From step 17 to 25 nothing but a hand-over asks for the state.
     faults = [Fault("kill", "backward", 17), muster(18), Fault(action, "give", 17)]
-    faults += [Fault(action, "receive"), muster(21), muster(24), muster(28)]
+    faults += [Fault(action, "receive", who=4), muster(21), muster(24), muster(28)]
     run = start(workers=3, flags=["--evict-after", 1], faults=faults).finish()
     assert_no_step_was_lost(run, undisturbed)
     assert run.causes() == ["died", cause, cause]
@@ -115,3 +117,20 @@ def test_the_end_of_the_script_is_redone_if_the_leader_dies_there(start, undistu
     run = start(workers=2, faults=[Fault("kill", "end", who="leader")]).finish()
     assert_no_step_was_lost(run, undisturbed)
     assert sum(note["leader"] for note in run.notes("result")) == 1
+
+
+def test_a_frozen_loader_process_does_not_hold_the_job(start, undisturbed):
+    hold = Fault("hold", "update", 3, who=1)
+    run = start(workers=1, loader_workers=1, faults=[hold])
+    with run.held_at(hold):
+        worker = run.status()["workers"][0]["pid"]
+        (loader,) = (pid for pid in run.processes() if pid != worker == os.getpgid(pid))
+        os.kill(loader, signal.SIGSTOP)
+    run.finish().assert_equals(undisturbed)
+    assert "stopped by a signal" in run.events("leave")[0]["message"]
+
+
+def test_a_joiner_sets_up_with_as_many_threads_as_the_first_workers(start):
+    run = start(workers=2, epochs=1, faults=[Fault("kill", "backward", 2), muster(4)]).finish()
+    assert len(run.notes("set-up")) == 3
+    assert len({note["threads"] for note in run.notes("set-up")}) == 1

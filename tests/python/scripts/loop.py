@@ -6,6 +6,7 @@ sample reached a committed gradient in each epoch.
 
 import random
 import sys
+import traceback
 
 import numpy as np
 import probe
@@ -49,7 +50,8 @@ class Average:
         self.loss = 0.0
 
     def state_dict(self):
-        probe.reach("give")
+        if any(frame.name == "capture" for frame in traceback.extract_stack()):
+            probe.reach("give")
         return {"loss": self.loss}
 
     def load_state_dict(self, state):
@@ -61,6 +63,19 @@ def score(batch):
     probe.reach("evaluate")
     _, x, y = batch
     return {"loss": F.cross_entropy(model.net(x), y)}
+
+
+def prelude(step):
+    """Changes to the state before the inner loop, which a retry must not make twice."""
+    match probe.option("prelude"):
+        case "buffer":
+            model.net[1].running_mean.add_(1)
+        case "replaced":
+            job.state["trace"] = job.state.get("trace", torch.zeros(2)) + 1
+        case "moment" if step.index:
+            optimizer.state[model.net[0].bias]["exp_avg"].mul_(0.5)
+        case "group":
+            group["eps"] *= 1.1
 
 
 def compute(step, indices, x, y):
@@ -80,9 +95,13 @@ def update(step):
     shares = model.tally.grad
     model.uses[step.epoch] += shares * shares.count_nonzero()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    if probe.reach("spoil"):
+        model.net[3].bias.grad[0] = float("nan")
     optimizer.step()
     probe.reach("update")
     scheduler.step()
+    group["weight_decay"] *= 0.99
+    losses.append(step.loss)
     average.loss = 0.9 * average.loss + 0.1 * float(step.loss)
     job.state["steps"] = job.state.get("steps", 0) + 1
     with torch.no_grad():
@@ -92,6 +111,7 @@ def update(step):
 
 
 probe.reach("start")
+probe.note("set-up", threads=torch.get_num_threads())
 print(f"worker {probe.WORKER} has arguments {sys.argv[1:]}", flush=True)
 ripstop.seed(0)
 model = Model(probe.option("width", 16))
@@ -108,14 +128,17 @@ job = ripstop.Job(
     checkpoint_every=probe.option("checkpoint_every"),
     state={"scheduler": scheduler, "average": average},
 )
+group, losses = optimizer.param_groups[0], job.state.setdefault("losses", [])
 for step in job.steps(
     train_set,
     batch_size=probe.option("batch_size", 4),
     epochs=probe.option("epochs", 4),
+    max_steps=probe.option("max_steps"),
     loader_workers=probe.option("loader_workers", 0),
 ):
     probe.step = step.index
     probe.reach("begin")
+    prelude(step)
     for batch in step:
         compute(step, *batch)
     update(step)
@@ -127,6 +150,8 @@ for step in job.steps(
         break
 
 probe.reach("end")
+if "trace" in job.state:
+    job.state["trace"] = job.state["trace"].tolist()
 probe.note(
     "result",
     leader=ripstop.is_leader(),

@@ -87,6 +87,11 @@ def _suffer(number, fault):
         case "kill_soon":
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, fault["seconds"])
+        case "stop_job":
+            events = Path(PLAN["dir"], "events.jsonl")
+            before = events.read_text().count('"stopping"')
+            os.kill(os.getppid(), signal.SIGTERM)
+            _wait_until(lambda: events.read_text().count('"stopping"') > before)
         case "kill_all":
             for pid in [*_peers(), os.getpid()]:
                 os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,20 @@
+// Reading what a job has left in its run folder.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "ripstop/data.h"
+#include "ripstop/state.h"
+
+namespace ripstop {
+
+/// Restores `state` from the folder's newest checkpoint, and returns where its Job stood. None
+/// means that there is no training state. No job may be running there. Throws StorageError, or
+/// what `state` throws.
+std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, State& state);
+
+/// Restores `state` from a file that `Worker::export_tensors` has written.
+void restore_export(const std::filesystem::path& file, State& state);
+
+}  // namespace ripstop

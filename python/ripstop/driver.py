@@ -1,0 +1,115 @@
+"""`fit(workers=N)` in a plain script or a notebook: the caller's side."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+import torch
+
+from ripstop import _core, driver_process, runs, shipping
+from ripstop.errors import JobFailed, whole_number
+
+if TYPE_CHECKING:
+    from ripstop.trainer import Trainer
+
+
+def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
+    """Runs `trainer.fit(**arguments)` as a job, and loads its last state into `trainer`."""
+    workers = whole_number("workers", workers, least=1, below=_core.MAX_WORKERS + 1)
+    job = trainer.job
+    job._close_loop()
+    with open(os.memfd_create("ripstop-fit"), "w+b") as cargo:
+        shipping.pack((trainer, arguments), cargo, _parts(trainer, arguments))
+        directory = runs.claim_own_folder()
+        earlier = _checkpoints(directory)
+        settings = {"path": sys.path, "dtype": str(torch.get_default_dtype())}
+        launch = [str(cargo.fileno()), str(workers), str(directory), json.dumps(settings)]
+        status, interrupted = _supervise(launch, cargo.fileno())
+
+    if status == 0 or _checkpoints(directory) != earlier:
+        if (place := _core.restore_checkpoint(directory, job._carried)) is not None:
+            job._start_from(place)
+            job._last_stream = arguments["train_set"] if place.shards else None
+    # What `on_train_end` has changed is in no checkpoint.
+    if (final := directory / f"{driver_process.FINAL_STATE}.safetensors").exists():
+        _core.restore_export(final, job._carried)
+        final.unlink()
+    if status != 0:
+        runs.release_own_folder(directory)
+    if interrupted:
+        raise KeyboardInterrupt
+    if status != 0:
+        raise JobFailed(_cause(directory, status))
+
+
+def _parts(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
+    parts = {"the model": trainer.model, "the optimizer": trainer.optimizer, **arguments}
+    parts |= {f"the callback {type(c).__name__}": c for c in trainer._callbacks}
+    parts |= {f"state[{name!r}]": item for name, item in trainer.job._carried.objects.items()}
+    parts |= {"loss_fn or weight_fn": trainer._objective, "the metrics": trainer._metrics}
+    return parts | {"step_fn": trainer._step_fn, "eval_fn": trainer._eval_fn}
+
+
+def _checkpoints(directory: Path) -> set[Path]:
+    return set(directory.glob("checkpoints/*.json"))
+
+
+def _cause(directory: Path, status: int) -> str:
+    if (directory / "events.jsonl").exists():
+        if message := json.loads(_core.job_status(directory)).get("message"):
+            return str(message)
+    return f"the job in {directory} ended with status {status}. Any cause is shown above."
+
+
+def _supervise(arguments: list[str], cargo: int) -> tuple[int, bool]:
+    """Returns the launcher's exit status, and whether the caller was interrupted."""
+    # A notebook sees only what goes through Python's own streams.
+    direct = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+    output = None if direct else subprocess.PIPE
+    sys.stdout.flush()
+    interrupted = False
+    with (
+        subprocess.Popen(
+            [sys.executable, "-Pc", "import ripstop.driver_process as d; d.launch()", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=[cargo],
+            start_new_session=True,  # An interrupt reaches it once, from here.
+        ) as launcher,
+        selectors.DefaultSelector() as pipes,
+    ):
+        for pipe, stream in ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr)):
+            if pipe is not None:
+                pipes.register(pipe, selectors.EVENT_READ, _Relay(stream))
+        while True:
+            try:
+                while pipes.get_map():
+                    for key, _ in pipes.select():
+                        if not key.data.copy_from(key.fd):
+                            pipes.unregister(key.fd)
+                return launcher.wait(), interrupted
+            except KeyboardInterrupt:
+                interrupted = True
+                launcher.send_signal(signal.SIGINT)
+
+
+class _Relay:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def copy_from(self, pipe: int) -> bool:
+        """Returns whether more may come."""
+        chunk = os.read(pipe, 1 << 16)
+        self._stream.write(self._decoder.decode(chunk))
+        self._stream.flush()
+        return bool(chunk)

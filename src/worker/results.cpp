@@ -1,0 +1,44 @@
+#include "ripstop/results.h"
+
+#include <algorithm>
+
+#include "checkpoint/safetensors.h"
+#include "checkpoint/state_file.h"
+#include "checkpoint/store.h"
+#include "worker/feed.h"
+
+namespace ripstop {
+namespace {
+
+/// Returns the positions in a stream that the file has.
+std::string restore_file(const std::filesystem::path& path, State& state) {
+  const Mapping file(open_state(path), Mapping::Access::kRead);
+  Snapshot snapshot = read_safetensors(file.bytes());
+  Feed feed({});
+  feed.take_from(snapshot);
+  state.restore(snapshot);
+  return feed.shards();
+}
+
+}  // namespace
+
+std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, State& state) {
+  FileSystem disk;
+  CheckpointStore store(disk, directory / "checkpoints", SIZE_MAX);
+  const Manifest manifest = store.recover().manifest.value_or(Manifest{});
+  std::optional<Place> place;
+  const auto restore = [&](const auto& call) {
+    if (place || call.spec.kind != CallKind::kSteps || !call.file) return;
+    place = {call.cursor.step, call.cursor.epoch, call.cursor.step_in_epoch,
+             restore_file(store.file_path(*call.file), state)};
+  };
+  if (manifest.open) restore(*manifest.open);
+  std::for_each(manifest.finished.rbegin(), manifest.finished.rend(), restore);
+  return place;
+}
+
+void restore_export(const std::filesystem::path& file, State& state) {
+  restore_file(file, state);
+}
+
+}  // namespace ripstop
