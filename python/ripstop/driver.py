@@ -34,10 +34,10 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
         launch = [str(cargo.fileno()), str(workers), str(directory), json.dumps(settings)]
         status, interrupted = _supervise(launch, cargo.fileno())
 
-    if status == 0 or _checkpoints(directory) != earlier:
-        if (place := _core.restore_checkpoint(directory, job._carried)) is not None:
-            job._start_from(place)
-            job._last_stream = arguments["train_set"] if place.shards else None
+    trained = status == 0 or _checkpoints(directory) != earlier
+    if trained and (place := _core.restore_checkpoint(directory, job._carried)):
+        job._start_from(place)
+        job._last_stream = arguments["train_set"] if place.shards else None
     # What `on_train_end` has changed is in no checkpoint.
     if (final := directory / f"{driver_process.FINAL_STATE}.safetensors").exists():
         _core.restore_export(final, job._carried)
@@ -63,9 +63,9 @@ def _checkpoints(directory: Path) -> set[Path]:
 
 
 def _cause(directory: Path, status: int) -> str:
-    if (directory / "events.jsonl").exists():
-        if message := json.loads(_core.job_status(directory)).get("message"):
-            return str(message)
+    began = (directory / "events.jsonl").exists()
+    if began and (message := json.loads(_core.job_status(directory)).get("message")):
+        return str(message)
     return f"the job in {directory} ended with status {status}. Any cause is shown above."
 
 

@@ -36,6 +36,15 @@ def shards_of(dataset: Any) -> Callable[[int, int], Any] | None:
     return lambda engine, engines: split_dataset_by_node(dataset, engine, engines)
 
 
+def has_shuffle_buffer(dataset: Any) -> bool:
+    """The state_dict of a streaming data set leaves out what its shuffle buffer holds."""
+    stages = [dataset._ex_iterable] if _is(dataset, "datasets", "IterableDataset") else []
+    for stage in stages:
+        stages += getattr(stage, "ex_iterables", [])
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    return any("BufferShuffled" in type(stage).__name__ for stage in stages)
+
+
 def pretrained_in(model: nn.Module) -> Any:
     """The transformers model behind torch.compile, peft or a wrapper of the user's, if any."""
     if "transformers.modeling_utils" not in sys.modules:

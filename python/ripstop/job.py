@@ -285,7 +285,9 @@ class Job:
             loop.close()
 
     def _last_good_state(self) -> RawSnapshot | None:
-        good = self._step is not None and self._step._rewind() and not self._carried.has_nan()
+        good = (
+            self._step is not None and self._step._rewind() and not self._carried.spoilt_parameter()
+        )
         return self._carried.capture() if good else None
 
 
@@ -310,7 +312,7 @@ def _compiling_by_shape() -> AbstractContextManager[object]:
     from torch._dynamo import config
 
     limit = max(64, config.recompile_limit)
-    settings: AbstractContextManager[object] = config.patch(  # type: ignore[attr-defined]
+    settings: AbstractContextManager[object] = config.patch(
         automatic_dynamic_shapes=False, recompile_limit=limit
     )
     return settings

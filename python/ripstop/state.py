@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ripstop import optimizer_state, values
 from ripstop.buffers import slots_of
-from ripstop.errors import MismatchError, UsageError
+from ripstop.errors import MismatchError, RipstopError, UsageError
 from ripstop.tensors import Outgoing, RawSnapshot, borrow, storable
 from ripstop.weights import plain_name
 
@@ -54,9 +54,11 @@ class CarriedState:
         others = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
         return named | {f"optimizer.parameter.{i}": p for i, p in enumerate(others)}
 
-    def has_nan(self) -> bool:
-        trained = (p for p in self.parameters().values() if p.requires_grad)
-        return any(parameter.isnan().any() for parameter in trained)
+    def spoilt_parameter(self) -> str | None:
+        """The name of a trained parameter with a NaN in it."""
+        trained = ((name, p.detach()) for name, p in self.parameters().items() if p.requires_grad)
+        # The sum is only the quick way to a no.
+        return next((name for name, p in trained if p.sum().isnan() and p.isnan().any()), None)
 
     def _modules(self) -> dict[str, nn.Module]:
         """Where torch.compile has wrapped a module, this has the module itself."""
@@ -95,6 +97,11 @@ class CarriedState:
         }
 
     def capture(self) -> RawSnapshot:
+        if (spoilt := self.spoilt_parameter()) is not None:  # It must not displace a checkpoint.
+            raise RipstopError(
+                f"{spoilt} holds NaN, so a gradient or an update was not finite. Check the samples "
+                "and the model, or start anew with a lower learning rate."
+            )
         parameters = self.parameters()
         tensors = dict(parameters)
         for slot in slots_of(self.model):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ripstop import _core, randomness, values
+from ripstop import _core, huggingface, randomness, values
 from ripstop.errors import UsageError
 from ripstop.source import Collate, Loaded, Order, digest_of
 from ripstop.state import Stateful
@@ -45,7 +45,7 @@ class StreamSource:
 
     def load(self, order: Order) -> Loaded:
         reader = self._readers.pop(order.shard, None)
-        if reader is None or reader.order != order:
+        if reader is None or reader.order.key != order.key:
             reader = self._open(order)
         samples = reader.take()
         if reader.ahead:
@@ -65,7 +65,18 @@ class StreamSource:
             )
         if self._shuffle and hasattr(shard, "set_epoch"):
             shard.set_epoch(order.epoch)
-        return _Reader(shard, order, self._batch_size, self._fewest)
+        replays = huggingface.has_shuffle_buffer(shard)
+        start = order._replace(step_in_epoch=0, position="") if replays else order
+        reader = _Reader(shard, start, self._batch_size, self._fewest)
+        while reader.ahead and reader.order.step_in_epoch < order.step_in_epoch:
+            reader.take()
+        if order.position and digest_of(reader.ahead) != order.position.partition(" ")[0]:
+            raise UsageError(
+                f"shard {order.shard} of the stream gives other samples after load_state_dict than "
+                "it gave after state_dict. Its state must cover all that it has read and drawn, "
+                "and be up to date at each yield."
+            )
+        return reader
 
     def options(self, engines: int, *, fingerprint: bool) -> _core.DataOptions:
         digests = []
@@ -91,8 +102,7 @@ class StreamSource:
 class _Reader:
     """Stays a micro-batch ahead, so that a step knows whether it is the shard's last.
 
-    A position includes a digest of the samples that follow it, so one that does not restore
-    exactly can never go unnoticed.
+    A position is a digest of the micro-batch that follows it, a space, and the shard's state.
     """
 
     def __init__(self, shard: Any, order: Order, batch_size: int, fewest: int) -> None:
@@ -100,18 +110,10 @@ class _Reader:
         self._shard = shard
         self._batch_size = batch_size
         self._fewest = fewest
-        digest, _, state = order.position.partition(" ")
-        if state:
+        if state := order.position.partition(" ")[2]:
             shard.load_state_dict(values.decode_inline(state))
         self._samples = iter(shard)
         self.ahead = self._read(order)
-        if state and digest_of(self.ahead) != digest:
-            raise UsageError(
-                f"shard {order.shard} of the stream gives other samples after load_state_dict than "
-                "it gave after state_dict. Its state must cover all that it has read and drawn, "
-                "and be up to date at each yield. Hugging Face's shuffle buffer is not saved: "
-                "shuffle the files beforehand, or use a map-style data set."
-            )
 
     def _read(self, order: Order) -> list[Any]:
         _reseed(order, "read")

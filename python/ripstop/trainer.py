@@ -83,8 +83,8 @@ class Trainer:
         self.model: Any = model
         self.optimizer: Any = optimizer
         self.scheduler: Any = scheduler
-        many = isinstance(scheduler, list | tuple)
-        self._schedulers: list[Any] = [s for s in (self.scheduler if many else [scheduler]) if s]
+        schedulers = scheduler if isinstance(scheduler, list | tuple) else [scheduler]
+        self._schedulers: list[Any] = [item for item in schedulers if item is not None]
         self._scheduler_interval = scheduler_interval
         self._clip_norm = clip_norm
         self._step_fn = step_fn

@@ -55,7 +55,7 @@ def decode_inline(text: str) -> Any:
     head, _, tree = text.partition("\n")
     stored = json.loads(head)
     arrays = [np.frombuffer(base64.b64decode(item[3]), np.uint8).copy() for item in stored]
-    raw = [(*item[:3], array.ctypes.data) for item, array in zip(stored, arrays, strict=True)]
+    raw = [(i[0], i[1], i[2], array.ctypes.data) for i, array in zip(stored, arrays, strict=True)]
     return decode(tree, borrow(raw))
 
 

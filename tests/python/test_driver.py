@@ -38,7 +38,7 @@ def test_a_failure_reaches_the_caller_with_the_last_good_state(start):
     run = start("drive.py", fits=[[9, 2]], faults=[Fault("raise", "loss", 3, always=True)]).finish()
     (result,) = run.notes("result")
     assert "the planned failure" in result["error"]
-    assert result["outcome"][0][2] == 4
+    assert result["outcome"][0][2] == 3
 
 
 def test_the_workers_end_with_their_caller(start):

@@ -103,4 +103,5 @@ def test_a_retry_does_not_repeat_what_came_before_the_inner_loop(start, prelude)
 
 def test_weights_that_a_bad_gradient_has_spoilt_are_not_saved(start, undisturbed):
     run = start(workers=1, faults=[Fault("script", "spoil", 18, always=True)]).finish(1)
+    assert "net.3.bias holds NaN" in run.stderr
     start(workers=1, directory=run.dir).finish().assert_equals(undisturbed)

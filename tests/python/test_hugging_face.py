@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 import ripstop
-from harness import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -66,13 +65,14 @@ def test_streaming_data_gives_each_row_once(sizes):
     assert sorted(seen) == sorted(hf.texts(17))
 
 
-def test_a_shuffle_buffer_is_refused_before_training():
-    model = hf.gpt2()
-    before = copy.deepcopy(model.state_dict())
-    data = hf.load_files([40], streaming=True).shuffle(seed=0, buffer_size=8)
-    with pytest.raises(ripstop.UsageError, match="shuffle buffer"):
-        trainer_for(model, engines=2).fit(data, batch_size=2)
-    assert_same_bits(model.state_dict(), before)
+def test_a_shuffle_buffer_survives_a_change_of_hands():
+    def texts(calls, steps):
+        job = trainer_for(torch.nn.Linear(1, 1), engines=2).job
+        loops = (job.steps(data, batch_size=1, max_steps=steps) for _ in range(calls))
+        return [batch["text"][0] for loop in loops for step in loop for batch in step]
+
+    data = hf.load_files([6, 7, 5, 6, 4, 4], streaming=True).shuffle(seed=0, buffer_size=4)
+    assert texts(12, 1) == texts(1, 12) != hf.texts(24)
 
 
 def test_unpadded_lists_get_advice():

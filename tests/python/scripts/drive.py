@@ -29,6 +29,7 @@ class Watch(ripstop.Callback):
 
 
 def loss_fn(logits, y):
+    probe.step = scheduler.last_epoch
     probe.reach("loss")
     return F.cross_entropy(logits, y)
 

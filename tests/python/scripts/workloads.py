@@ -99,7 +99,7 @@ def fickle_sampler(watch):
             self.epoch = epoch
 
         def __iter__(self):
-            return iter(random.Random(self.epoch * os.getpid()).sample(range(45), 45))
+            return iter(random.Random(self.epoch * os.getpid()).sample(range(45), 44))
 
     return fitted(watch, zoo.points(), batch_size=4, epochs=2, sampler=Fickle())
 
