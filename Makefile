@@ -31,6 +31,7 @@ configure-%: .venv/.ready cpp-packages
 	cmake --preset $* --log-level=WARNING
 
 test-python: build
+	@scripts/setup.sh browser
 	pytest -n 2
 
 lint: build configure-release
@@ -50,6 +51,7 @@ bench: build
 	@scripts/setup.sh data
 	python benchmarks/step_time.py
 	python benchmarks/recovery.py
+	python benchmarks/report_time.py
 
 clean:
 	rm -rf build .venv/.installed

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Installs what is missing for one make target. Run from the repository root.
 #
-#   setup.sh venv    a compiler and OpenSSL's headers; .venv with the dependencies and tools
-#   setup.sh cpp     what plain CMake and the C++ tests need
-#   setup.sh data    Fashion-MNIST, where apt has it
+#   setup.sh venv     a compiler and OpenSSL's headers; .venv with the dependencies and tools
+#   setup.sh cpp      what plain CMake and the C++ tests need
+#   setup.sh data     Fashion-MNIST, where apt has it
+#   setup.sh browser  Chromium, for the tests of the report
 set -euo pipefail
 
 python=${PYTHON:-python3}
@@ -69,9 +70,24 @@ print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], se
     .venv/bin/python -m pip install --group dev -r /dev/stdin
 }
 
+# The tests use /usr/bin/chromium if it exists, and otherwise Playwright's own build. Ubuntu's is a
+# snap, which neither runs in a container nor sees the tests' files.
+set_up_browser() {
+  [[ -x /usr/bin/chromium ]] && return
+  if ! command -v apt-get >/dev/null; then
+    .venv/bin/python -m playwright install --only-shell chromium
+  elif ! grep -qi ubuntu /etc/os-release; then
+    require_packages chromium fonts-dejavu-core
+  elif [[ ! .venv/.browser -nt .venv/.ready ]]; then
+    .venv/bin/python -m playwright install --with-deps --only-shell chromium
+    touch .venv/.browser
+  fi
+}
+
 case ${1:-} in
   venv) set_up_venv ;;
   cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
   data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
-  *) echo "usage: $0 venv|cpp|data" >&2 && exit 2 ;;
+  browser) set_up_browser ;;
+  *) echo "usage: $0 venv|cpp|data|browser" >&2 && exit 2 ;;
 esac

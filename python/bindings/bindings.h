@@ -44,5 +44,6 @@ RawSnapshot to_raw(const Snapshot& snapshot);
 void bind_worker(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
+void bind_report(nb::module_& module);
 
 }  // namespace ripstop::python

@@ -76,4 +76,5 @@ NB_MODULE(_core, module) {
   python::bind_worker(module);
   python::bind_job(module);
   python::bind_agent(module);
+  python::bind_report(module);
 }

@@ -1,8 +1,10 @@
 """The `ripstop` command. It never imports torch."""
 
 import argparse
+import io
 import json
 import math
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +17,9 @@ from ripstop import _core
 from ripstop.display import Display, plain
 from ripstop.errors import RipstopError
 from ripstop.progress import counted
+from ripstop.report import write_report
 from ripstop.runs import STOPPED_STATUS, new_run_folder
+from ripstop.status import show_status, watch_status
 
 # -P keeps the working directory's files from shadowing what is imported before the script.
 _WORKER_COMMAND = [sys.executable, "-uP", "-c", "import ripstop.worker_process as w; w.main()"]
@@ -23,6 +27,8 @@ _WORKER_COMMAND = [sys.executable, "-uP", "-c", "import ripstop.worker_process a
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path need not be UTF-8.
     try:
         return options.command(options) or 0
     except RipstopError as error:
@@ -30,6 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit.
+        return 128 + signal.SIGPIPE
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -59,26 +68,16 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _status(options: argparse.Namespace) -> None:
-    text = _core.job_status(options.dir)
-    if options.json:
-        print(text)
-        return
-    status = json.loads(text)
-    facts = [status["state"], f"{counted(status['step'], 'step')} done", f"epoch {status['epoch']}"]
-    if status["loss"] is not None:
-        facts.append(f"loss {status['loss']:.4g}")
-    if status["checkpoint_step"] is not None:
-        facts.append(f"checkpoint at step {status['checkpoint_step']}")
-    lines = [f"{options.dir}: {', '.join(facts)}"]
-    if status.get("message"):
-        lines.append(status["message"])
-    if status["target_workers"] is not None:
-        lines.append(f"{len(status['workers'])} of {counted(status['target_workers'], 'worker')}")
-        lines.append("worker      pid  engines  state")
-    for worker in status["workers"]:
-        state = worker["state"] + (", leader" if worker["leader"] else "")
-        lines.append(f"{worker['worker']:6}  {worker['pid']:7}  {worker['engines']:7}  {state}")
-    print(plain("\n".join(lines)))
+    if options.watch:
+        watch_status(options.dir, as_json=options.json, interval_s=options.interval.total_seconds())
+    else:
+        show_status(options.dir, as_json=options.json)
+
+
+def _report(options: argparse.Namespace) -> None:
+    path = options.output or options.dir / "report.html"
+    write_report(options.dir, path)
+    print(plain(str(path)))
 
 
 def _scale(options: argparse.Namespace) -> None:
@@ -130,6 +129,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_run_options(command("run", _run, "run a script on elastic workers"), workers)
     status = command("status", _status, "show a job's progress and workers")
     status.add_argument("--json", action="store_true", help="print one JSON object")
+    status.add_argument("--watch", action="store_true", help="repeat until the job ends")
+    status.add_argument(
+        "--interval", type=_seconds, default="1", metavar="SECONDS", help="of --watch (default: 1)"
+    )
+    report = command("report", _report, "write an HTML page about a live or finished run")
+    report.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="(default: DIR/report.html)"
+    )
     scale = command("scale", _scale, "change the number of workers")
     scale.add_argument("workers", type=workers, metavar="N")
     command("stop", _stop, "save a checkpoint, end the job and wait for that")

@@ -6,8 +6,9 @@ import re
 import sys
 import threading
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ripstop import _core
 from ripstop.progress import Bar, Lines, counted
@@ -21,6 +22,16 @@ def plain(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _has_tensorboard() -> bool:
+    # A mere folder of that name beside the script is found too, but has no origin.
+    spec = find_spec("tensorboard")
+    return spec is not None and spec.origin is not None
+
+
 class Display:
     """A closed pipe or terminal never disturbs the job. Any thread may call the methods."""
 
@@ -28,12 +39,16 @@ class Display:
         self._directory = directory
         self._shares_process = shares_process
         self._lock = threading.RLock()
-        terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        terminal = is_terminal(sys.stderr)
         self._progress = Bar(shares_process=shares_process) if terminal else Lines(self.say)
+        self._tensorboard = _core.TensorBoardLog(directory) if _has_tensorboard() else None
 
     def event(self, line: str | bytes) -> None:
-        event = json.loads(line if isinstance(line, str) else line.decode(errors="replace"))
+        line = line.encode() if isinstance(line, str) else line
+        event = json.loads(line.decode(errors="replace"))
         with self._lock, suppress(OSError, ValueError):
+            if self._tensorboard and (warning := self._tensorboard.take(line)):
+                self.say(f"warning: {warning.decode(errors='replace')}")
             if event["event"] == "step":
                 self._progress.step(event)
             elif (text := self._describe(event)) is not None:
