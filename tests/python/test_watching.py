@@ -31,10 +31,11 @@ def scalars(directory, tag):
 
 
 def assert_has_the_curves_of(directory, undisturbed):
-    training = [(e["step"] + 1, np.float32(e["loss"])) for e in undisturbed.events("step")]
-    validation = [(e["step"], np.float32(e["metrics"]["loss"])) for e in undisturbed.events("eval")]
-    assert scalars(directory / "tensorboard", "training/loss") == training
-    assert scalars(directory / "tensorboard", "validation/loss") == validation
+    training = [(e["step"] + 1, e["loss"]) for e in undisturbed.events("step")]
+    validation = [(e["step"], e["metrics"]["loss"]) for e in undisturbed.events("eval")]
+    for tag, expected in (("training/loss", training), ("validation/loss", validation)):
+        found = scalars(directory / "tensorboard", tag)
+        np.testing.assert_allclose(found, expected, rtol=np.finfo(np.float32).eps)
 
 
 def test_plain_python_writes_scalars(undisturbed):
