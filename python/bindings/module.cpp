@@ -77,4 +77,5 @@ NB_MODULE(_core, module) {
   python::bind_data(module);
   python::bind_job(module);
   python::bind_agent(module);
+  python::bind_report(module);
 }
