@@ -256,7 +256,8 @@ void Coordinator::commit(const Request& request, const Commit& commit) {
   }
   std::uint64_t samples = request.samples;
   for (const ShardProgress& shard : commit.shards) samples += shard.samples;
-  if (request.purpose == Purpose::kEvaluate) log_pass("eval", request.cursor, samples, metrics_);
+  if (request.purpose == Purpose::kEvaluate)
+    log_pass("eval", ledger_.current(), request.cursor, samples, metrics_);
   if (request.purpose != Purpose::kGradient) return;
 
   for (const WorkerId worker : members) roster_.at(worker).engines = 0;
@@ -271,18 +272,20 @@ void Coordinator::commit(const Request& request, const Commit& commit) {
     loss_ = loss->value;
     others.erase(loss);
   }
-  log_pass("step", request.cursor, samples, others,
+  log_pass("step", ledger_.current(), request.cursor, samples, others,
            {{"loss", loss_},
             {"workers", members.size()},
             {"end_step", request.end_step ? json::value(*request.end_step) : nullptr}});
 }
 
-void Coordinator::log_pass(std::string event, const Cursor& cursor, std::uint64_t samples,
-                           const Metrics& metrics, const json::object& more) {
+void Coordinator::log_pass(std::string event, std::uint32_t call, const Cursor& cursor,
+                           std::uint64_t samples, const Metrics& metrics,
+                           const json::object& more) {
   json::object fields{{"step", cursor.step}, {"epoch", cursor.epoch}};
   fields.insert(more.begin(), more.end());
   fields["samples"] = samples;
-  fields["call"] = ledger_.current();
+  fields["call"] = call;
+  fields["job"] = ledger_.spec_of(call).job;
   json::object& means = fields["metrics"].emplace_object();
   for (const Metric& metric : metrics) means[metric.name] = metric.value;
   effects_.emplace_back(Event{std::move(event), std::move(fields)});

@@ -74,32 +74,33 @@ void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
   Seat& seat = roster_.at(worker);
   seat.silent_for = {};
   if (std::holds_alternative<Heartbeat>(message) || seat.stage == Stage::kExiting) return;
-  std::visit(
-      Overloaded{
-          [&](const Enter& entry) { handle(worker, entry); },
-          [&](const Arrive& arrival) { handle(worker, arrival); },
-          [&](const Failed& failed) { handle(worker, failed); },
-          [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
-          [&](const Captured& captured) { barrier_.state = captured.state; },
-          [&](const Computed& computed) {
-            round_.value().receive(worker, computed);
-            seat.busy_for = Millis(0);
-          },
-          [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
-          [&](const Evaluated& result) { log_pass("eval", result.cursor, 0, result.metrics); },
-          [&](const Progress& progress) {
-            seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
-          },
-          [&](const StopCall&) {
-            // Another thread may ask just as its call ends, which must not end the next.
-            if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
-          },
-          [&](const StopJob& request) { stop(request.cause); },
-          [&](const Leave&) { seat.leaving = "signal"; },
-          [&](const Finished& finished) { finish_script(worker, finished.led); },
-          [](const auto& /*for the server*/) {},
-      },
-      message);
+  std::visit(Overloaded{
+                 [&](const Enter& entry) { handle(worker, entry); },
+                 [&](const Arrive& arrival) { handle(worker, arrival); },
+                 [&](const Failed& failed) { handle(worker, failed); },
+                 [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
+                 [&](const Captured& captured) { barrier_.state = captured.state; },
+                 [&](const Computed& computed) {
+                   round_.value().receive(worker, computed);
+                   seat.busy_for = Millis(0);
+                 },
+                 [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
+                 [&](const Evaluated& result) {
+                   log_pass("eval", seat.call, result.cursor, 0, result.metrics);
+                 },
+                 [&](const Progress& progress) {
+                   seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
+                 },
+                 [&](const StopCall&) {
+                   // Another thread may ask just as its call ends, which must not end the next.
+                   if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
+                 },
+                 [&](const StopJob& request) { stop(request.cause); },
+                 [&](const Leave&) { seat.leaving = "signal"; },
+                 [&](const Finished& finished) { finish_script(worker, finished.led); },
+                 [](const auto& /*for the server*/) {},
+             },
+             message);
   advance();
 }
 

@@ -70,7 +70,7 @@ class Coordinator {
 
   void handle(WorkerId worker, const Enter& entry);
   void handle(WorkerId worker, const Arrive& arrival);
-  void log_pass(std::string event, const Cursor& cursor, std::uint64_t samples,
+  void log_pass(std::string event, std::uint32_t call, const Cursor& cursor, std::uint64_t samples,
                 const Metrics& metrics, const json::object& more = {});
   void send(WorkerId worker, ToWorker message);
   void warn(const std::string& message);

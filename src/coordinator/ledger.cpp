@@ -90,6 +90,10 @@ std::uint32_t Ledger::current() const {
   return static_cast<std::uint32_t>(manifest_.finished.size());
 }
 
+const CallSpec& Ledger::spec_of(std::uint32_t call) const {
+  return call == current() ? manifest_.open.value().spec : manifest_.finished.at(call).spec;
+}
+
 bool Ledger::training() const {
   return manifest_.open && manifest_.open->spec.kind == CallKind::kSteps;
 }

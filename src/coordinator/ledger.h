@@ -26,6 +26,7 @@ class Ledger {
   [[nodiscard]] const std::optional<OpenCall>& open() const { return manifest_.open; }
   /// The number of the open call, or of the next.
   [[nodiscard]] std::uint32_t current() const;
+  [[nodiscard]] const CallSpec& spec_of(std::uint32_t call) const;
   [[nodiscard]] bool empty() const { return current() == 0 && !open(); }
   [[nodiscard]] bool training() const;
   /// Whether the open call's Job has yet to finish a training call. Until then no end state is on

@@ -15,10 +15,9 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 }  // namespace
 
 void Curves::take(const Measurement& measurement) {
-  const auto [job, replays] = course_.follow(measurement);
-  if (replays) forget_after(measurement.before);
-  if (job >= jobs_.size()) jobs_.resize(job + 1);
-  Phase& phase = measurement.training ? jobs_[job].training : jobs_[job].validation;
+  if (course_.follow(measurement)) forget_after(measurement.before);
+  Job& job = jobs_[measurement.job];
+  Phase& phase = measurement.training ? job.training : job.validation;
   for (const auto& [whole_name, number] : measurement.values) {
     const std::string_view name = whole_name.substr(0, kMostNameBytes);
     auto curve = phase.find(name);
@@ -38,7 +37,7 @@ void Curves::take(const Measurement& measurement) {
 }
 
 void Curves::forget_after(const Position& position) {
-  for (Job& job : jobs_) {
+  for (auto& [number, job] : jobs_) {
     for (Phase* phase : {&job.training, &job.validation}) {
       for (auto& [name, points] : *phase) {
         while (!points.empty() && points.back().position > position) points.pop_back();
@@ -52,7 +51,7 @@ void Curves::describe(json::object& report) const {
   json::array jobs;
   std::uint64_t all_steps = 0;
   bool left_out = left_out_;
-  for (const Job& job : jobs_) {
+  for (const auto& [number, job] : jobs_) {
     if (job.training.empty() && job.validation.empty()) continue;
     const auto loss = job.training.find("loss");
     const auto steps = loss == job.training.end() ? 0 : loss->second.back().position.steps_done;

@@ -46,7 +46,7 @@ class Curves {
   static json::object describe(const Phase& phase);
 
   Course course_;
-  std::vector<Job> jobs_;
+  std::map<std::uint64_t, Job> jobs_;
   bool left_out_ = false;
 };
 

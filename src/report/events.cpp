@@ -1,6 +1,5 @@
 #include "report/events.h"
 
-#include <algorithm>
 #include <array>
 #include <fstream>
 #include <limits>
@@ -87,6 +86,7 @@ std::optional<Measurement> measurement_of(const json::object& event) {
   if (step == nullptr) throw FormatError("an event lacks its step");
   Measurement result{.training = name == "step"};
   result.before = result.after = {call == nullptr ? 0 : count_of(*call), count_of(*step)};
+  if (const json::value* job = event.if_contains("job")) result.job = count_of(*job);
   if (result.training) {
     ++result.after.steps_done;
     result.values.push_back({"loss", number_at(event, "loss")});
@@ -97,41 +97,6 @@ std::optional<Measurement> measurement_of(const json::object& event) {
     }
   }
   return result;
-}
-
-Course::Place Course::follow(const Measurement& measurement) {
-  const std::uint64_t call = measurement.before.call;
-  const bool replays = !calls_.empty() && measurement.before < calls_.back().end;
-  if (replays && call < calls_.back().end.call) {
-    std::erase_if(calls_, [&](const Call& later) { return later.end.call > call; });
-    latest_.clear();
-    for (std::size_t kept = 0; kept < calls_.size(); ++kept) note_latest(kept);
-  }
-  if (calls_.empty() || calls_.back().end.call != call) {
-    calls_.push_back({.job = job_of_new_call(measurement)});
-    note_latest(calls_.size() - 1);
-  }
-  calls_.back().end = measurement.after;
-  return {calls_.back().job, replays};
-}
-
-// Events do not name their Job, but a call begins at the step where its Job stood. Of several Jobs
-// that stand there, the last to have run is evaluated, and the first takes its turn to train.
-std::size_t Course::job_of_new_call(const Measurement& first) const {
-  std::vector<std::size_t> fitting;
-  for (const std::size_t call : latest_) {
-    if (calls_[call].end.steps_done == first.before.steps_done) fitting.push_back(call);
-  }
-  if (!fitting.empty()) {
-    return calls_[first.training ? std::ranges::min(fitting) : std::ranges::max(fitting)].job;
-  }
-  return first.before.steps_done == 0 || calls_.empty() ? latest_.size() : calls_.back().job;
-}
-
-void Course::note_latest(std::size_t call) {
-  const std::size_t job = calls_[call].job;
-  latest_.resize(std::max(latest_.size(), job + 1));
-  latest_[job] = call;
 }
 
 }  // namespace ripstop

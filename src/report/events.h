@@ -2,12 +2,12 @@
 #pragma once
 
 #include <compare>
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/json.h"
@@ -47,6 +47,7 @@ struct Measurement {
   };
 
   bool training = false;
+  std::uint64_t job = 0;  ///< Which of the script's Jobs.
   Position before;
   Position after;
   std::vector<Value> values;
@@ -58,24 +59,13 @@ std::optional<Measurement> measurement_of(const json::object& event);
 /// Follows a run through its measurements.
 class Course {
  public:
-  struct Place {
-    std::size_t job = 0;   ///< Which of the script's Jobs, from 0.
-    bool replays = false;  ///< All that was measured after `before` is void.
-  };
-
-  Place follow(const Measurement& measurement);
+  /// Returns whether it is a replay, which voids all that was measured after its `before`.
+  bool follow(const Measurement& measurement) {
+    return measurement.before < std::exchange(end_, measurement.after);
+  }
 
  private:
-  struct Call {
-    Position end;
-    std::size_t job;
-  };
-
-  [[nodiscard]] std::size_t job_of_new_call(const Measurement& first) const;
-  void note_latest(std::size_t call);
-
-  std::vector<Call> calls_;
-  std::vector<std::size_t> latest_;  // For each Job, an index into `calls_`.
+  Position end_;
 };
 
 }  // namespace ripstop

@@ -15,15 +15,6 @@ namespace {
 
 constexpr std::size_t kMostUnwrittenBytes = std::size_t{16} << 20;
 
-/// The course of earlier launches, which says whose turn a call is.
-Course course_so_far(const std::filesystem::path& directory) {
-  Course course;
-  read_events(directory, [&](const json::object& event) {
-    if (const auto measurement = measurement_of(event)) course.follow(*measurement);
-  });
-  return course;
-}
-
 }  // namespace
 
 TensorBoardLog::TensorBoardLog(const std::filesystem::path& directory)
@@ -45,9 +36,8 @@ std::optional<std::string> TensorBoardLog::take(std::string_view line) {
 }
 
 void TensorBoardLog::write(const json::object& event, const Measurement& measurement) {
-  // The first call is the first Job's, so most resumes need not read the log.
-  if (files_.empty() && measurement.before.call > 0) course_ = course_so_far(directory_);
-  const auto [job, replays] = course_.follow(measurement);
+  const std::uint64_t job = measurement.job;
+  const bool replays = course_.follow(measurement);
   const double time = number_at(event, "time");
   const auto [entry, is_new] = files_.try_emplace(job);
   File& file = entry->second;

@@ -187,7 +187,7 @@ Place Job::place() const {
 
 void Job::log_evaluation(const Metrics& metrics) {
   Link& link = impl_->session.link();
-  if (link.is_leader()) link.send(Evaluated{impl_->cursor, metrics});
+  if (link.is_leader() && !impl_->skipped_evaluation) link.send(Evaluated{impl_->cursor, metrics});
 }
 
 }  // namespace ripstop

@@ -30,14 +30,19 @@ class ReportTest : public ::testing::Test {
     log += to_text(fields) + "\n";
   }
 
-  void train(int call, int first, int end, const json::value& loss) {
+  void train(int call, int first, int end, const json::value& loss, int job = 0) {
     for (int step = first; step < end; ++step) {
-      add("step", {{"step", step}, {"call", call}, {"loss", loss}, {"samples", 8}, {"workers", 2}});
+      add("step", {{"step", step},
+                   {"call", call},
+                   {"job", job},
+                   {"loss", loss},
+                   {"samples", 8},
+                   {"workers", 2}});
     }
   }
 
-  void evaluate(int call, int step, const json::object& metrics) {
-    add("eval", {{"step", step}, {"call", call}, {"metrics", metrics}});
+  void evaluate(int call, int step, const json::object& metrics, int job = 0) {
+    add("eval", {{"step", step}, {"call", call}, {"job", job}, {"metrics", metrics}});
   }
 
   /// As Python gets it.
@@ -97,10 +102,10 @@ TEST_F(ReportTest, EvaluationsShareAStepAndNullsLeaveGaps) {
 TEST_F(ReportTest, JobsThatTakeTurnsKeepTheirOwnCurves) {
   evaluate(0, 0, {{"loss", 9}});
   train(1, 0, 2, 1);
-  train(2, 0, 2, 2);
-  evaluate(3, 2, {{"loss", 8}});
+  train(2, 0, 2, 2, 1);
+  evaluate(3, 2, {{"loss", 8}}, 1);
   train(4, 2, 3, 1);
-  train(5, 2, 3, 2);
+  train(5, 2, 3, 2, 1);
   EXPECT_EQ(curve("0/training/loss"), "1:1.0 2:1.0 3:1.0");
   EXPECT_EQ(curve("1/training/loss"), "1:2.0 2:2.0 3:2.0");
   EXPECT_EQ(curve("0/validation/loss"), "0:9.0");
@@ -110,11 +115,11 @@ TEST_F(ReportTest, JobsThatTakeTurnsKeepTheirOwnCurves) {
 
 TEST_F(ReportTest, AResumeInAnEarlierCallVoidsTheLaterJobs) {
   train(0, 0, 2, 1);
-  train(1, 0, 2, 2);
+  train(1, 0, 2, 2, 1);
   add("start");
   train(0, 1, 2, 3);
   EXPECT_EQ(report().at("jobs").as_array().size(), 1);
-  train(1, 0, 1, 4);
+  train(1, 0, 1, 4, 1);
   EXPECT_EQ(curve("0/training/loss"), "1:1.0 2:3.0");
   EXPECT_EQ(curve("1/training/loss"), "1:4.0");
 }

@@ -63,11 +63,12 @@ class ReferenceJob {
 
   /// Returns the call's result.
   std::uint64_t train(const Call& call, std::uint32_t number, std::map<StepKey, double>& losses) {
-    const auto& [data, epochs, shuffle, drop_last] = call.training;
-    const SampleOrder order{data.samples, data.batch_size, options_.engines,
-                            shuffle,      drop_last,       options_.seed};
+    const StepsOptions& asked = call.training;
+    const DataOptions& data = asked.data;
+    const SampleOrder order{data.samples,  data.batch_size, options_.engines,
+                            asked.shuffle, asked.drop_last, options_.seed};
     const std::uint64_t per_epoch = order.steps_per_epoch();
-    std::uint64_t steps = epochs * per_epoch;
+    std::uint64_t steps = asked.epochs * per_epoch;
     if (call.ending != Call::Ending::kEpochs) {
       const bool whole = call.ending != Call::Ending::kBreakBeforeBatches;
       steps = std::min<std::uint64_t>(steps, call.last_step + (whole ? 1 : 0));

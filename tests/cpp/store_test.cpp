@@ -170,7 +170,7 @@ struct FrozenStore : Store {
     return values;
   }
 
-  [[nodiscard]] std::vector<std::string> frozen_files() const {
+  [[nodiscard]] std::set<std::string> frozen_files() const {
     auto names = directory.names();
     std::erase_if(names, [](const auto& name) { return !name.ends_with(".frozen.safetensors"); });
     return names;

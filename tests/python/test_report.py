@@ -109,7 +109,7 @@ def test_each_job_has_a_chart_for_each_metric(tmp_path, view):
     events = steps([3, 2, None, 1], metrics={"accuracy": 0.5})
     for metrics in ({"loss": 1.5, "accuracy": 0.25}, {"f1": 0.75}):
         events.append({"event": "eval", "step": 4, "call": 0, "metrics": metrics})
-    page = view(write_log(tmp_path, events + steps([9, 8], call=1)))
+    page = view(write_log(tmp_path, events + steps([9, 8], call=1, job=1)))
     first, second = page.locator(".job").all()
     assert first.locator("h3").all_inner_texts() == ["loss", "accuracy", "f1"]
     assert second.locator("h3").all_inner_texts() == ["loss"]

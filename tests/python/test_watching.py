@@ -60,12 +60,13 @@ def test_each_step_appears_once_across_a_rollback_and_a_killed_launcher(start, u
 
 
 def launch(directory, *steps):
-    """Logs and shows steps, each given as its call, its number and its loss."""
+    """Logs and shows steps, each given as its call, its number and its loss. Two Jobs alternate."""
     display = Display(directory, shares_process=False)
     path = directory / "events.jsonl"
     path.touch()
     for call, step, loss in steps:
         event = {"time": 1e9 + path.stat().st_size, "event": "step", "call": call, "step": step}
+        event["job"] = call % 2
         event |= {"loss": loss, "end_step": 9, "samples": 1, "workers": 1, "metrics": {"ü": 7}}
         with path.open("a") as log:
             print(json.dumps(event), file=log)
