@@ -38,6 +38,8 @@ struct JobOptions {
 struct Step {
   std::uint64_t index = 0;
   std::uint64_t epoch = 0;
+  std::uint32_t workers = 1;  ///< When it began.
+  bool begins_epoch = false;
   /// In a stream, this and `is_last` hold only once the gradient is committed.
   bool ends_epoch = false;
   bool is_last = false;           ///< The call runs out of epochs or steps with it.

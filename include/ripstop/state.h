@@ -21,6 +21,9 @@ struct Field {
 /// change. Checkpoints write those only when they have.
 inline constexpr std::string_view kFrozenField = "frozen";
 
+/// Workers do not compare the tensors and fields whose names begin so.
+inline constexpr std::string_view kUnauditedPrefix = "unaudited.";
+
 /// Tensors, and text for all that is not a tensor. Names are unique within each list. In a state,
 /// those that begin with "data." are the core's.
 struct Snapshot {

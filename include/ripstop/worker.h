@@ -67,6 +67,9 @@ class Worker {
   /// States the software and hardware that decide the bits. Call it before training.
   void set_environment(std::vector<Field> environment);
 
+  /// How many calls the program has begun. The event log numbers them from 0.
+  [[nodiscard]] std::uint32_t calls() const;
+
   /// True on one live worker, and never on one that is catching up.
   bool is_leader();
 

@@ -88,6 +88,8 @@ void bind_records(nb::module_& module) {
   nb::class_<Step>(module, "Step")
       .def_ro("index", &Step::index)
       .def_ro("epoch", &Step::epoch)
+      .def_ro("workers", &Step::workers)
+      .def_ro("begins_epoch", &Step::begins_epoch)
       .def_ro("ends_epoch", &Step::ends_epoch)
       .def_ro("is_last", &Step::is_last)
       .def_ro("before_seed", &Step::before_seed)

@@ -70,6 +70,7 @@ void bind_worker(nb::module_& module) {
           },
           WithoutGil())
       .def_prop_ro("seed", &Worker::seed)
+      .def_prop_ro("calls", &Worker::calls)
       .def_prop_ro("threads", &Worker::threads)
       .def_prop_ro("can_save_on_fault", &Worker::can_save_on_fault)
       .def(

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 from ripstop.errors import JobFailed, MismatchError, RipstopError, StorageError, UsageError
 
 if TYPE_CHECKING:
+    from ripstop import compat
     from ripstop.callback import Callback
     from ripstop.data import steps_per_epoch
     from ripstop.job import Job
     from ripstop.metrics import Metric
+    from ripstop.monitor import Monitor
     from ripstop.randomness import seed
     from ripstop.session import is_leader
+    from ripstop.side_effects import once
     from ripstop.step import Step
     from ripstop.stock_callbacks import AveragedWeights, EarlyStopping
     from ripstop.stream import Stream
@@ -29,14 +32,17 @@ __all__ = [
     "JobFailed",
     "Metric",
     "MismatchError",
+    "Monitor",
     "RipstopError",
     "Step",
     "StorageError",
     "Stream",
     "Trainer",
     "UsageError",
+    "compat",
     "digest",
     "is_leader",
+    "once",
     "seed",
     "steps_per_epoch",
 ]
@@ -48,11 +54,13 @@ _MODULES = {
     "EarlyStopping": "stock_callbacks",
     "Job": "job",
     "Metric": "metrics",
+    "Monitor": "monitor",
     "Step": "step",
     "Stream": "stream",
     "Trainer": "trainer",
     "digest": "weights",
     "is_leader": "session",
+    "once": "side_effects",
     "seed": "randomness",
     "steps_per_epoch": "data",
 }
@@ -60,6 +68,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "compat":
+            return import_module("ripstop.compat")
         if name not in _MODULES:
             raise AttributeError(f"module 'ripstop' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"ripstop.{_MODULES[name]}"), name)

@@ -33,6 +33,7 @@ class Outcome:
 
 class Worker:
     seed: int
+    calls: int
     threads: int | None
     can_save_on_fault: bool
     @staticmethod
@@ -95,6 +96,8 @@ class JobOptions:
 class Step:
     index: int
     epoch: int
+    workers: int
+    begins_epoch: bool
     ends_epoch: bool
     is_last: bool
     before_seed: int

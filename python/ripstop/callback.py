@@ -14,7 +14,18 @@ class Callback:
 
     They may change the model and the optimizer, provided that all workers do the same. A callback
     with `state_dict` and `load_state_dict` is carried with the weights.
+
+    Attributes:
+        audited: Set it to False if that state may differ between workers, as timings do.
     """
+
+    audited = True
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        """As `fit` starts. On a worker that catches up, the state is loaded after this."""
+
+    def on_epoch_begin(self, trainer: Trainer, epoch: int) -> None:
+        """Before the epoch's first micro-batch."""
 
     def on_step_end(self, trainer: Trainer, step: Step) -> None:
         """After the optimizer and the scheduler have stepped."""

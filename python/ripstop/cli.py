@@ -18,11 +18,15 @@ from ripstop.display import Display, plain
 from ripstop.errors import RipstopError
 from ripstop.progress import counted
 from ripstop.report import write_report
-from ripstop.runs import STOPPED_STATUS, new_run_folder
+from ripstop.runs import STOPPED_STATUS, announcing, new_run_folder
 from ripstop.status import show_status, watch_status
 
 # -P keeps the working directory's files from shadowing what is imported before the script.
-_WORKER_COMMAND = [sys.executable, "-uP", "-c", "import ripstop.worker_process as w; w.main()"]
+_WORKER_COMMAND = [
+    sys.executable,
+    "-uPc",
+    "import ripstop.compat as c, ripstop.worker_process as w; w.main(c._prepare)",
+]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -57,7 +61,7 @@ def _run(options: argparse.Namespace) -> int:
     settings.step_timeout = options.step_timeout
     settings.checkpoint_interval = options.checkpoint_interval
     settings.keep_checkpoints = options.keep_checkpoints
-    with closing(Display(directory, shares_process=False)) as display:
+    with closing(Display(directory, shares_process=False)) as display, announcing(directory):
         outcome, signal_number = _core.run_agent(
             settings, [*_WORKER_COMMAND, *command], display.event, display.output
         )

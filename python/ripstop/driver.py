@@ -16,6 +16,8 @@ import torch
 
 from ripstop import _core, driver_process, runs, shipping
 from ripstop.errors import JobFailed, whole_number
+from ripstop.monitor import Follower
+from ripstop.monitor_process import InProcess
 
 if TYPE_CHECKING:
     from ripstop.trainer import Trainer
@@ -32,7 +34,10 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
         earlier = _checkpoints(directory)
         settings = {"path": sys.path, "dtype": str(torch.get_default_dtype())}
         launch = [str(cargo.fileno()), str(workers), str(directory), json.dumps(settings)]
-        status, interrupted = _supervise(launch, cargo.fileno())
+        monitors = None
+        if trainer._monitors:
+            monitors = InProcess(Follower(trainer._monitors, directory, call=0))
+        status, interruption = _supervise(launch, cargo.fileno(), monitors)
 
     trained = status == 0 or _checkpoints(directory) != earlier
     if trained and (place := _core.restore_checkpoint(directory, job._carried)):
@@ -42,12 +47,16 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
     if (final := directory / f"{driver_process.FINAL_STATE}.safetensors").exists():
         _core.restore_export(final, job._carried)
         final.unlink()
-    if status != 0:
-        runs.release_own_folder(directory)
-    if interrupted:
-        raise KeyboardInterrupt
-    if status != 0:
-        raise JobFailed(_cause(directory, status))
+    if status == 0 and interruption is None:
+        if monitors is not None:
+            monitors.finish(job._where().step)
+        return
+    runs.release_own_folder(directory)
+    if monitors is not None:
+        if not isinstance(interruption, Exception):  # Else one of them has just raised it.
+            monitors.tend()
+        monitors.abandon()
+    raise interruption or JobFailed(_cause(directory, status))
 
 
 def _parts(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -69,13 +78,15 @@ def _cause(directory: Path, status: int) -> str:
     return f"the job in {directory} ended with status {status}. Any cause is shown above."
 
 
-def _supervise(arguments: list[str], cargo: int) -> tuple[int, bool]:
-    """Returns the launcher's exit status, and whether the caller was interrupted."""
+def _supervise(
+    arguments: list[str], cargo: int, monitors: InProcess | None
+) -> tuple[int, BaseException | None]:
+    """Returns the launcher's exit status, and the exception for which it was stopped, if any."""
     # A notebook sees only what goes through Python's own streams.
     direct = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
     output = None if direct else subprocess.PIPE
     sys.stdout.flush()
-    interrupted = False
+    interruption: BaseException | None = None
     with (
         subprocess.Popen(
             [sys.executable, "-Pc", "import ripstop.driver_process as d; d.launch()", *arguments],
@@ -92,14 +103,27 @@ def _supervise(arguments: list[str], cargo: int) -> tuple[int, bool]:
                 pipes.register(pipe, selectors.EVENT_READ, _Relay(stream))
         while True:
             try:
-                while pipes.get_map():
-                    for key, _ in pipes.select():
-                        if not key.data.copy_from(key.fd):
-                            pipes.unregister(key.fd)
-                return launcher.wait(), interrupted
-            except KeyboardInterrupt:
-                interrupted = True
+                while launcher.poll() is None:
+                    _relay(pipes, wait_s=0.05)
+                    if monitors is not None and interruption is None:
+                        monitors.tend()
+                while _relay(pipes, wait_s=0):
+                    pass
+                return launcher.returncode, interruption
+            except BaseException as error:
+                if interruption is not None and not isinstance(error, KeyboardInterrupt):
+                    raise
+                interruption = error
                 launcher.send_signal(signal.SIGINT)
+
+
+def _relay(pipes: selectors.BaseSelector, *, wait_s: float) -> bool:
+    """Returns whether there was anything to read."""
+    ready = pipes.select(wait_s)
+    for key, _ in ready:
+        if not key.data.copy_from(key.fd):
+            pipes.unregister(key.fd)
+    return bool(ready)
 
 
 class _Relay:

@@ -17,7 +17,8 @@ WeightFunction = Callable[[Any], SupportsFloat]
 
 @dataclass(frozen=True)
 class Forward:
-    loss: Tensor | None
+    loss: Tensor | float | None
+    """A plain number has been backpropagated already."""
     weight: float | None
     """None for the number of samples."""
     outputs: Any = None

@@ -49,7 +49,8 @@ def is_leader() -> bool:
 
 
 class Session:
-    def __init__(self, worker: _core.Worker) -> None:
+    def __init__(self, worker: _core.Worker, directory: Path) -> None:
+        self.directory = directory.absolute()
         self.worker = worker
         self.in_loop = False
         self._pid = os.getpid()

@@ -27,14 +27,14 @@ class StandaloneSession(Session):
     """Exceptions reach the script as they are. The run ends with the first, or with the process."""
 
     def __init__(self) -> None:
-        directory = self._directory = claim_own_folder()
+        directory = self._folder = claim_own_folder()
         self._display = Display(directory, shares_process=True)
         self._over = False
         self._left_loop = False
         self._signal: signal.Signals | None = None
         self._seen_exception = _last_unhandled_exception()
         try:
-            super().__init__(_core.Worker.standalone(directory, self._display.event))
+            super().__init__(_core.Worker.standalone(directory, self._display.event), directory)
         except BaseException:
             release_own_folder(directory)
             raise
@@ -99,7 +99,7 @@ class StandaloneSession(Session):
 
     def _conclude(self, outcome: _core.Outcome | None, *, quiet: bool = False) -> None:
         self._over = True
-        release_own_folder(self._directory)
+        release_own_folder(self._folder)
         atexit.unregister(self._at_exit)
         self._display.close()
         if outcome is not None and not quiet:

@@ -118,7 +118,7 @@ class CarriedState:
             "optimizers": [optimizer_state.capture(item, parameters) for item in self.optimizers],
             "job.state": self.variables,
         }
-        parts |= {f"state.{name}": item.state_dict() for name, item in self.objects.items()}
+        parts |= {_key(name, item): item.state_dict() for name, item in self.objects.items()}
         fields = [
             (name, values.encode(part, name, tensors, skip_code=name != "job.state"))
             for name, part in parts.items()
@@ -148,11 +148,15 @@ class CarriedState:
         for name, module in self._modules_with_extra_state().items():
             module.set_extra_state(parts["extra_state"][name])
         for name, item in self.objects.items():
-            item.load_state_dict(_with_own_code(parts[f"state.{name}"], item))
+            item.load_state_dict(_with_own_code(parts[_key(name, item)], item))
         # Last, because loading a scheduler may set the learning rates.
         for optimizer, saved in zip(self.optimizers, parts["optimizers"], strict=True):
             optimizer_state.restore(optimizer, parameters, saved)
         values.refill(self.variables, parts["job.state"])
+
+
+def _key(name: str, item: Stateful) -> str:
+    return f"{'state' if getattr(item, 'audited', True) else 'unaudited'}.{name}"
 
 
 def _check_outline(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:

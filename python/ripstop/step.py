@@ -51,11 +51,15 @@ class Step:
     Attributes:
         index: The step's number. It counts from 0, and continues across calls.
         epoch: Its epoch, likewise.
+        begins_epoch: Whether it is the epoch's first.
+        workers: How many there were when it began. For logs only: no result may depend on it.
     """
 
     def __init__(self, loop: Loop, plan: _core.Step) -> None:
         self.index = plan.index
         self.epoch = plan.epoch
+        self.begins_epoch = plan.begins_epoch
+        self.workers = plan.workers
         self._plan = plan
         self._loop = loop
         self._mark = BoundaryMark(loop.state)
@@ -129,6 +133,14 @@ class Step:
         body = self._open_body("backward")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("the loss must be a tensor with one element: the micro-batch's mean.")
+        self.record_loss(loss, weight=weight)
+        if body.weight != 0:
+            only = None if inputs is None else [tensor for tensor in inputs if tensor.requires_grad]
+            loss.backward(inputs=only, retain_graph=retain_graph)
+
+    def record_loss(self, loss: SupportsFloat, *, weight: SupportsFloat | None = None) -> None:
+        """As `backward`, for a loss that the script backpropagates itself."""
+        body = self._open_body("record_loss")
         if weight is not None:
             given = _number("weight", weight)
             if not 0 <= given < math.inf:
@@ -139,18 +151,14 @@ class Step:
                     "one weight; scale the second loss instead."
                 )
             body.weight = given
-        value = loss.item()
+        value = _number("the loss", loss)
         body.loss = value if body.loss is None else body.loss + value
-        if body.weight == 0:
-            return
-        if not math.isfinite(value):
+        if body.weight != 0 and not math.isfinite(value):
             raise RipstopError(
                 f"the loss is {value}, which is not finite. Check the samples, clip gradients, or "
                 "start anew with a lower learning rate. If the micro-batch has no targets, give it "
                 "weight 0, through step.backward(weight=) or the Trainer's weight_fn."
             )
-        only = None if inputs is None else [tensor for tensor in inputs if tensor.requires_grad]
-        loss.backward(inputs=only, retain_graph=retain_graph)
 
     def record(self, **values: SupportsFloat) -> None:
         """Notes the micro-batch's means. `metrics` gives them for the whole batch."""

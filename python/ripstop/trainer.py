@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,15 @@ from ripstop.evaluation import Weighted
 from ripstop.history import Best, History
 from ripstop.job import Engines, Job
 from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
+from ripstop.monitor import Monitor
+from ripstop.monitor_process import Monitoring
 from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
 from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
 from ripstop.weights import tensors_of
 
+T = TypeVar("T")
 StepResult = Tensor | Mapping[str, Any] | None
 
 
@@ -38,6 +41,7 @@ class Trainer:
         scheduler: One or a list, stepped after each `scheduler_interval`. ReduceLROnPlateau is
             stepped after each validation, with the loss, or in its "max" mode with the accuracy.
         clip_norm: The limit for the norm of the whole batch's gradient, for each optimizer.
+        monitors: `Monitor`s, which see each step once.
         weight_fn: Gives a micro-batch's weight. The default is the number of class targets that
             count in the loss, else the number of samples.
         step_fn: `step_fn(batch, step)` replaces the forward pass. It returns the loss, or a dict of
@@ -65,6 +69,7 @@ class Trainer:
         scheduler_interval: Literal["step", "epoch"] = "step",
         clip_norm: float | None = None,
         callbacks: Iterable[Callback] = (),
+        monitors: Iterable[Monitor] = (),
         weight_fn: WeightFunction | None = None,
         step_fn: Callable[[Any, Step], StepResult] | None = None,
         eval_fn: Callable[[Any], StepResult] | None = None,
@@ -95,7 +100,8 @@ class Trainer:
             one_of("keep_best", keep_best, (*sorted(self._metrics.names()), None))
         self._best_by = None if keep_best is None else Goal("keep_best", keep_best, keep_best_mode)
         self._history = history = History()
-        self._callbacks = list(callbacks)
+        self._callbacks = _all_of("callbacks", callbacks, Callback)
+        self._monitors = _all_of("monitors", monitors, Monitor)
         self.job = Job(
             model,
             optimizer,
@@ -107,12 +113,13 @@ class Trainer:
         self.job._result = lambda: history.text
         self._optimizers = [(o, _needs_closure(o)) for o in self.job._carried.optimizers]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_monitors": []}  # They stay with the caller of `fit(workers=)`.
+
     def _own_state(self) -> dict[str, Any]:
         carried: dict[str, Any] = {"trainer.history": self._history}
         carried |= {f"trainer.scheduler.{i}": s for i, s in enumerate(self._schedulers)}
         for index, callback in enumerate(self._callbacks):
-            if not isinstance(callback, Callback):
-                raise UsageError(f"callbacks[{index}] is no ripstop.Callback, but {callback!r}.")
             if hasattr(callback, "state_dict"):
                 carried[f"trainer.callback.{index}"] = callback
         return carried
@@ -187,14 +194,20 @@ class Trainer:
         for model in self.model if isinstance(self.model, list | tuple) else [self.model]:
             if not model.training:  # Otherwise parts that the user put into eval mode stay so.
                 model.train()
+        for callback in self._callbacks:
+            callback.on_train_begin(self)
+        monitoring = Monitoring(self._monitors)
         with closing(iter(steps)) as loop:
             try:
                 for step in loop:
+                    monitoring.tend()
                     self._train(step)
                     due = (step.index + 1) % eval_every == 0 if eval_every else step.ends_epoch
                     validates = val_set is not None and (due or step.is_last)
                     self._review(step, self.evaluate(val_set, **loading) if validates else {})
+                monitoring.find_call()
             except BaseException as error:
+                monitoring.abandon()
                 if self.job._session is not None:
                     self.job._session.note_exception(error)
                 raise
@@ -202,6 +215,7 @@ class Trainer:
         self._export_best()
         for callback in self._callbacks:
             callback.on_train_end(self)
+        monitoring.finish(self.job._where().step)
         return self.history
 
     def _check_validation(self, val_set: Any, every: int | None, loading: dict[str, Any]) -> None:
@@ -219,6 +233,8 @@ class Trainer:
             raise UsageError(f"{user} needs a validation. Give fit a val_set.")
 
     def _train(self, step: Step) -> None:
+        for callback in self._callbacks if step.begins_epoch else ():
+            callback.on_epoch_begin(self, step.epoch)
         self._compute_gradient(step)
         self._history.add_step(step)
         for optimizer, needs_closure in self._optimizers:
@@ -236,8 +252,10 @@ class Trainer:
                 result = self._objective.forward(batch)
             else:
                 result = self._objective.custom("step_fn", batch, self._step_fn(batch, step))
-            if result.loss is not None:
+            if isinstance(result.loss, Tensor):
                 step.backward(result.loss, weight=result.weight)
+            elif result.loss is not None:
+                step.record_loss(result.loss, weight=result.weight)
             values = self._metrics.of_batch(result).items()
             step.record(**{n: v.mean if isinstance(v, Weighted) else v for n, v in values})
         if self._clip_norm is not None:
@@ -317,6 +335,14 @@ class Trainer:
     def _export_best(self) -> None:
         if self.best is not None:
             session.current().export("best", self.best.state_dict)
+
+
+def _all_of(name: str, given: Iterable[T], kind: type[T]) -> list[T]:
+    items = list(given)
+    for index, item in enumerate(items):
+        if not isinstance(item, kind):
+            raise UsageError(f"{name}[{index}] is no ripstop.{kind.__name__}, but {item!r}.")
+    return items
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -6,15 +6,17 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from ripstop import _core
+from ripstop import _core, runs
 from ripstop.errors import Dismissed, JobFailed, MismatchError
 
 
-def main() -> None:
+def main(prepare: Callable[[Path], None]) -> None:
+    """Each worker calls `prepare` with the script's path before it runs that."""
     # Held back until a worker can act on it. The fork server never does.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     _preload()
@@ -22,7 +24,7 @@ def main() -> None:
     if worker_id is not None:
         os.environ["RIPSTOP_WORKER"] = str(worker_id)
         with suppress(Dismissed, JobFailed):  # The launcher says why.
-            _work()
+            _work(prepare)
 
 
 def _preload() -> None:
@@ -37,7 +39,7 @@ def _preload() -> None:
     gc.enable()
 
 
-def _work() -> None:
+def _work(prepare: Callable[[Path], None]) -> None:
     from ripstop import randomness, session
 
     worker = _core.Worker.from_agent()
@@ -45,10 +47,11 @@ def _work() -> None:
     del os.environ["RIPSTOP_LINK"]
     worker.leave_on_sigterm()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    membership = session.Session(worker)
+    membership = session.Session(worker, Path(os.environ[runs.DIRECTORY_VARIABLE]))
     session.begin(membership)
     randomness.seed_process(worker.seed)
     try:
+        prepare(Path(sys.argv[1]).resolve())
         _run_script()
         if membership.in_own_process():
             membership.finish()

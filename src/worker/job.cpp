@@ -143,6 +143,8 @@ Step Job::step() const {
   }
   return {at.step,
           at.epoch,
+          job.loop->place.workers,
+          at.step_in_epoch == 0,
           next.step_in_epoch == 0,
           job.feed->exhausted_at(next),
           derive_seed(job.options.seed, SeedUse::kBeforeBatches, at.step),

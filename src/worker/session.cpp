@@ -16,9 +16,11 @@ namespace {
 std::vector<Digest> digests_of(const Snapshot& snapshot) {
   std::vector<Digest> digests;
   for (const Tensor& tensor : snapshot.tensors) {
+    if (tensor.name.starts_with(kUnauditedPrefix)) continue;
     digests.push_back({tensor.name, fast_hash(tensor.bytes())});
   }
   for (const Field& field : snapshot.fields) {
+    if (field.name.starts_with(kUnauditedPrefix)) continue;
     digests.push_back({field.name, fast_hash(bytes_of(field.value))});
   }
   return digests;

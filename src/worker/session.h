@@ -34,6 +34,7 @@ class Session {
   explicit Session(std::unique_ptr<Link> link);
 
   [[nodiscard]] Link& link() const { return *link_; }
+  [[nodiscard]] std::uint32_t calls() const { return calls_; }
   std::uint32_t next_job_number() { return jobs_++; }
 
   /// The next message. Throws Dismissed or JobFailed in place of returning Dismiss.

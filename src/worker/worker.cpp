@@ -39,6 +39,10 @@ void Worker::set_environment(std::vector<Field> environment) {
   session_->environment = std::move(environment);
 }
 
+std::uint32_t Worker::calls() const {
+  return session_->calls();
+}
+
 bool Worker::is_leader() {
   return session_->link().is_leader();
 }

@@ -4,6 +4,7 @@ import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -66,3 +67,12 @@ def in_process(tmp_path, monkeypatch):
     """For a test that trains in pytest's own process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RIPSTOP_DIR", raising=False)
+
+
+@pytest.fixture
+def fabric_environment():
+    """Takes away the variables that FabricModel sets, before the test and after it."""
+    with mock.patch.dict(os.environ):
+        for name in ("DATA_DIR", "RESULT_DIR", "LOG_DIR", "FABRIC_HOME", "JOB_STATE_DIR"):
+            os.environ.pop(name, None)
+        yield

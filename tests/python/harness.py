@@ -117,6 +117,7 @@ class Run(Record):
         name_directory=True,
         worker_options=None,
         prefix=(),
+        module=None,
         terminal=None,
         **options,
     ):
@@ -133,7 +134,7 @@ class Run(Record):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RIPSTOP_")}
         environment |= {"TEST_SCRATCH": str(scratch), "TERM": "xterm", "COLUMNS": "160"}
         if workers is None:
-            command = [sys.executable]
+            command = [sys.executable, *(["-m", module] if module else [])]
             environment |= {"RIPSTOP_DIR": str(self.dir)} if name_directory else {}
         else:
             command = [RIPSTOP, "run", "-n", workers, *flags]
@@ -190,6 +191,11 @@ class Run(Record):
         self.wait_until(
             lambda: sum(w["state"] != "starting" for w in self.status()["workers"]) == count
         )
+
+    def kill_a_worker(self):
+        """From outside, in the middle of training."""
+        self.wait_until(self.steps)
+        os.kill(self.events("join")[0]["pid"], signal.SIGKILL)
 
     def processes(self):
         """The live descendants of this job, which are known by the environment it was given."""

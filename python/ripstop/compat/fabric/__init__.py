@@ -1,0 +1,1 @@
+"""The interface of IBM's Elastic Distributed Training, translated onto `ripstop.Trainer`."""

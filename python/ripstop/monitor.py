@@ -1,0 +1,136 @@
+"""Loggers that outlive workers."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ripstop import values
+from ripstop.state import Stateful
+
+
+class Monitor:
+    """Sees each step of a `fit` once and in order, whoever dies. Override any of these methods.
+
+    Unlike a `Callback`, it runs in one place, which is no worker under `ripstop run`, and a little
+    behind the training. It cannot see or change the model. With `state_dict` and `load_state_dict`,
+    its state survives a resume and reaches every worker when `fit` returns.
+    """
+
+    def on_train_begin(self) -> None:
+        """Before the first step, and not again after a resume."""
+
+    def on_step(self, event: dict[str, Any]) -> None:
+        """With the step's line of events.jsonl."""
+
+    def on_eval(self, event: dict[str, Any]) -> None:
+        """With an evaluation's line."""
+
+    def on_train_end(self) -> None:
+        """Before `fit` returns."""
+
+
+@dataclass
+class _Progress:
+    offset: int = 0
+    """In events.jsonl."""
+    next_step: int = 0
+    evaluations: list[list[str]] = field(default_factory=list)
+    """The names of the metrics of those that have been seen since the last step."""
+    began: bool = False
+    ended_at: int | None = None
+
+
+class Follower:
+    """Gives monitors the events of one call, less the repeats of a replay.
+
+    Its record in the run folder says how far they have come, and holds their state.
+    """
+
+    def __init__(self, monitors: Sequence[Monitor], directory: Path, call: int) -> None:
+        self._monitors = monitors
+        self._log = directory / "events.jsonl"
+        self._call = call
+        self._record = directory / "monitors" / f"{call}.state"
+        self._progress = _Progress()
+        self.job_ended = False
+
+    @property
+    def ended_at(self) -> int | None:
+        return self._progress.ended_at
+
+    def load(self) -> None:
+        if not self._record.exists():
+            return
+        progress, states = values.decode_inline(self._record.read_text())
+        self._progress = _Progress(**progress)
+        for monitor, state in zip(self._monitors, states, strict=False):
+            if isinstance(monitor, Stateful) and state is not None:
+                monitor.load_state_dict(state)
+
+    def save(self) -> None:
+        states = [m.state_dict() if isinstance(m, Stateful) else None for m in self._monitors]
+        text = values.encode_inline([asdict(self._progress), states], "a monitor's state")
+        replace_text(self._record, text)
+
+    def poll(self) -> None:
+        """Passes on what has been logged since the last time."""
+        if not self._log.exists():
+            return
+        with self._log.open("rb") as log:
+            log.seek(self._progress.offset)
+            for line in log:
+                if not line.endswith(b"\n"):
+                    return
+                self._take(line)
+                self._progress.offset += len(line)
+
+    def _take(self, line: bytes) -> None:
+        try:
+            event = json.loads(line.decode(errors="replace"))
+        except ValueError:
+            return
+        kind, progress = event.get("event"), self._progress
+        self.job_ended = kind in ("done", "stop", "fail")
+        if kind == "checkpoint" and progress.began:
+            self.save()
+        if kind not in ("step", "eval") or event.get("call") != self._call:
+            return
+        names = sorted(event["metrics"])
+        if event["step"] < progress.next_step or (kind == "eval" and names in progress.evaluations):
+            return
+        self._begin()
+        for monitor in self._monitors:
+            (monitor.on_step if kind == "step" else monitor.on_eval)(event)
+        if kind == "step":
+            progress.next_step, progress.evaluations = event["step"] + 1, []
+        else:
+            progress.evaluations.append(names)
+
+    def _begin(self) -> None:
+        for monitor in () if self._progress.began else self._monitors:
+            monitor.on_train_begin()
+        self._progress.began = True
+
+    def finish(self, steps_done: int) -> None:
+        """The call has ended, so all of its events are in the log."""
+        self.poll()
+        if self._progress.ended_at != steps_done:
+            self._begin()
+            for monitor in self._monitors:
+                monitor.on_train_end()
+            self._progress.ended_at = steps_done
+        self.save()
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Readers see the old text or the new, and so does a resume after a crash."""
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    with partial.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
