@@ -50,8 +50,8 @@ class Metrics:
         values = dict(result.values)
         if result.outputs is None or result.weight == 0:
             return values
-        outputs = result.outputs.detach() if isinstance(result.outputs, Tensor) else result.outputs
-        values |= {name: float(fn(outputs, result.targets)) for name, fn in self._per_batch.items()}
+        for name, fn in self._per_batch.items():
+            values[name] = float(fn(_plain(result.outputs), result.targets))
         if "accuracy" not in values | self._gathered:
             accuracy = self._objective.accuracy(result)
             if accuracy is not None and accuracy.weight > 0:
@@ -67,13 +67,21 @@ class Metrics:
         if result.outputs is None and (self._per_batch or self._gathered):
             raise UsageError('the metrics need "outputs" in the dict that eval_fn returns.')
         if self._gathered:
-            values |= {"outputs": Rows(result.outputs), "targets": Rows(result.targets)}
+            values |= {"outputs": Rows(_plain(result.outputs)), "targets": Rows(result.targets)}
         return values
 
     def of_gathered(self, results: dict[str, Any]) -> dict[str, float]:
         """Takes the gathered tensors out of a validation's results."""
         outputs, targets = results.pop("outputs", None), results.pop("targets", None)
         return {name: float(fn(outputs, targets)) for name, fn in self._gathered.items()}
+
+
+def _plain(outputs: Any) -> Any:
+    """As NumPy takes them, which has no bfloat16."""
+    if not isinstance(outputs, Tensor):
+        return outputs
+    narrow = outputs.is_floating_point() and outputs.itemsize < 4
+    return outputs.detach().float() if narrow else outputs.detach()
 
 
 def _weighted(value: Any, weight: float) -> Weighted:

@@ -39,6 +39,7 @@ class _Body:
     loading_s: float
     weight: float | None = None
     loss: float | None = None
+    through_backward: bool = False
     records: dict[str, float] = field(default_factory=dict)
 
 
@@ -61,6 +62,7 @@ class Step:
         self.begins_epoch = plan.begins_epoch
         self.workers = plan.workers
         self._plan = plan
+        self._loss_scale: float | None = None  # The Trainer's, in fp16.
         self._loop = loop
         self._mark = BoundaryMark(loop.state)
         self._buffers: CommittedBuffers | None = None  # During a pass.
@@ -104,6 +106,8 @@ class Step:
             metrics.append(("loss", body.loss, weight))
         elif not gradients.exist():
             weight = 0  # The body skipped this micro-batch.
+        if self._loss_scale is not None and weight > 0 and not body.through_backward:
+            raise UsageError("in fp16 the loss must be scaled. Return it, or call step.backward.")
         shard = None
         if self._loop.loader.source.streamed:
             _, samples, following = body.loaded
@@ -136,7 +140,9 @@ class Step:
         self.record_loss(loss, weight=weight)
         if body.weight != 0:
             only = None if inputs is None else [tensor for tensor in inputs if tensor.requires_grad]
-            loss.backward(inputs=only, retain_graph=retain_graph)
+            scaled = loss if self._loss_scale is None else loss.float() * self._loss_scale
+            scaled.backward(inputs=only, retain_graph=retain_graph)
+            body.through_backward = True
 
     def record_loss(self, loss: SupportsFloat, *, weight: SupportsFloat | None = None) -> None:
         """As `backward`, for a loss that the script backpropagates itself."""

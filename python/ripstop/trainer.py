@@ -1,17 +1,14 @@
 """The short way to train."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from numbers import Real
 from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from ripstop import data, gradients, session
+from ripstop import data, session
 from ripstop.callback import Callback
 from ripstop.errors import UsageError, one_of, whole_number
 from ripstop.evaluation import Weighted
@@ -21,9 +18,11 @@ from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
 from ripstop.monitor import Monitor
 from ripstop.monitor_process import Monitoring
 from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
+from ripstop.precision import Precision, PrecisionName
 from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
+from ripstop.update import Schedule, Update
 from ripstop.weights import tensors_of
 
 T = TypeVar("T")
@@ -41,6 +40,7 @@ class Trainer:
         scheduler: One or a list, stepped after each `scheduler_interval`. ReduceLROnPlateau is
             stepped after each validation, with the loss, or in its "max" mode with the accuracy.
         clip_norm: The limit for the norm of the whole batch's gradient, for each optimizer.
+        precision: "bf16" or "fp16" runs forward passes under autocast; "fp16" also scales the loss.
         monitors: `Monitor`s, which see each step once.
         weight_fn: Gives a micro-batch's weight. The default is the number of class targets that
             count in the loss, else the number of samples.
@@ -68,6 +68,7 @@ class Trainer:
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         scheduler_interval: Literal["step", "epoch"] = "step",
         clip_norm: float | None = None,
+        precision: PrecisionName = "fp32",
         callbacks: Iterable[Callback] = (),
         monitors: Iterable[Monitor] = (),
         weight_fn: WeightFunction | None = None,
@@ -80,18 +81,13 @@ class Trainer:
         seed: int | None = None,
         checkpoint_every: int | None = None,
     ) -> None:
-        one_of("scheduler_interval", scheduler_interval, ("step", "epoch"))
-        if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
-            raise UsageError(f"clip_norm must be a number above 0, but is {clip_norm!r}.")
         if isinstance(model, list | tuple) and step_fn is None:
             raise UsageError("a list of models needs a step_fn that says how they work together.")
         self.model: Any = model
         self.optimizer: Any = optimizer
         self.scheduler: Any = scheduler
-        schedulers = scheduler if isinstance(scheduler, list | tuple) else [scheduler]
-        self._schedulers: list[Any] = [item for item in schedulers if item is not None]
-        self._scheduler_interval = scheduler_interval
-        self._clip_norm = clip_norm
+        self._schedule = Schedule(scheduler, scheduler_interval)
+        self._precision = Precision(precision)
         self._step_fn = step_fn
         self._eval_fn = eval_fn
         self._objective = Objective(model, loss_fn, weight_fn)
@@ -111,14 +107,17 @@ class Trainer:
             checkpoint_every=checkpoint_every,
         )
         self.job._result = lambda: history.text
-        self._optimizers = [(o, _needs_closure(o)) for o in self.job._carried.optimizers]
+        self._update = Update(self.job._carried.optimizers, clip_norm, self._precision)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_monitors": []}  # They stay with the caller of `fit(workers=)`.
 
     def _own_state(self) -> dict[str, Any]:
-        carried: dict[str, Any] = {"trainer.history": self._history}
-        carried |= {f"trainer.scheduler.{i}": s for i, s in enumerate(self._schedulers)}
+        carried: dict[str, Any] = {
+            "trainer.history": self._history,
+            "trainer.precision": self._precision,
+        }
+        carried |= {f"trainer.scheduler.{i}": s for i, s in enumerate(self._schedule.schedulers)}
         for index, callback in enumerate(self._callbacks):
             if hasattr(callback, "state_dict"):
                 carried[f"trainer.callback.{index}"] = callback
@@ -227,7 +226,7 @@ class Trainer:
             if self._step_fn and not (self._eval_fn or self._objective.has_loss()):
                 raise UsageError("with a step_fn, a val_set needs an eval_fn or a loss_fn.")
             return
-        plateau = any(isinstance(s, ReduceLROnPlateau) for s in self._schedulers)
+        plateau = self._schedule.on_plateau
         if plateau or every is not None:
             user = "ReduceLROnPlateau" if plateau else "eval_every"
             raise UsageError(f"{user} needs a validation. Give fit a val_set.")
@@ -235,55 +234,34 @@ class Trainer:
     def _train(self, step: Step) -> None:
         for callback in self._callbacks if step.begins_epoch else ():
             callback.on_epoch_begin(self, step.epoch)
-        self._compute_gradient(step)
+        step._loss_scale = self._precision.loss_scale()
+        loss = self._compute_gradient(step)
         self._history.add_step(step)
-        for optimizer, needs_closure in self._optimizers:
-            if needs_closure:
-                optimizer.step(self._closure(step))  # type: ignore[arg-type]
-            else:
-                optimizer.step()
-        self._step_schedulers("step")
+        self._update.apply(loss, lambda: self._compute_gradient(step))
+        self._schedule.after("step")
         for callback in self._callbacks:
             callback.on_step_end(self, step)
 
-    def _compute_gradient(self, step: Step) -> None:
+    def _compute_gradient(self, step: Step) -> float:
         for batch in step:
-            if self._step_fn is None:
-                result = self._objective.forward(batch)
-            else:
-                result = self._objective.custom("step_fn", batch, self._step_fn(batch, step))
+            with self._precision.autocast():
+                if self._step_fn is None:
+                    result = self._objective.forward(batch)
+                else:
+                    result = self._objective.custom("step_fn", batch, self._step_fn(batch, step))
             if isinstance(result.loss, Tensor):
                 step.backward(result.loss, weight=result.weight)
             elif result.loss is not None:
                 step.record_loss(result.loss, weight=result.weight)
             values = self._metrics.of_batch(result).items()
             step.record(**{n: v.mean if isinstance(v, Weighted) else v for n, v in values})
-        if self._clip_norm is not None:
-            for optimizer, _ in self._optimizers:
-                trained = [p for group in optimizer.param_groups for p in group["params"]]
-                gradients.clip_norm(trained, self._clip_norm)
-
-    def _closure(self, step: Step) -> Callable[[], Tensor]:
-        calls = 0
-
-        def closure() -> Tensor:
-            nonlocal calls
-            calls += 1
-            if calls > 1:  # The first gradient is there already.
-                self._compute_gradient(step)
-            return torch.tensor(step.loss, dtype=torch.float64)
-
-        return closure
-
-    def _step_schedulers(self, interval: str) -> None:
-        for scheduler in self._schedulers if interval == self._scheduler_interval else ():
-            if not isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step()
+        return step.loss
 
     def _validation_forward(self, batch: Any) -> Forward:
-        if self._eval_fn is None:
-            return self._objective.forward(batch)
-        return self._objective.custom("eval_fn", batch, self._eval_fn(batch))
+        with self._precision.autocast():
+            if self._eval_fn is None:
+                return self._objective.forward(batch)
+            return self._objective.custom("eval_fn", batch, self._eval_fn(batch))
 
     def evaluate(
         self,
@@ -310,12 +288,9 @@ class Trainer:
         if validation or step.ends_epoch or step.is_last:
             self._history.add_row(step, validation)
         if step.ends_epoch:
-            self._step_schedulers("epoch")
+            self._schedule.after("epoch")
         if validation:
-            for scheduler in self._schedulers:
-                if isinstance(scheduler, ReduceLROnPlateau):
-                    name = "loss" if scheduler.mode == "min" else "accuracy"
-                    scheduler.step(Goal("ReduceLROnPlateau", name, None).value_in(validation))
+            self._schedule.after_validation(validation)
             self._keep_if_best(step, validation)
             for callback in self._callbacks:
                 callback.on_eval_end(self, dict(validation))
@@ -343,8 +318,3 @@ def _all_of(name: str, given: Iterable[T], kind: type[T]) -> list[T]:
         if not isinstance(item, kind):
             raise UsageError(f"{name}[{index}] is no ripstop.{kind.__name__}, but {item!r}.")
     return items
-
-
-def _needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty

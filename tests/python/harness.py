@@ -117,7 +117,7 @@ class Run(Record):
         name_directory=True,
         worker_options=None,
         prefix=(),
-        module=None,
+        through=None,
         terminal=None,
         **options,
     ):
@@ -134,7 +134,7 @@ class Run(Record):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RIPSTOP_")}
         environment |= {"TEST_SCRATCH": str(scratch), "TERM": "xterm", "COLUMNS": "160"}
         if workers is None:
-            command = [sys.executable, *(["-m", module] if module else [])]
+            command = [sys.executable, *(["-m", through] if through else [])]
             environment |= {"RIPSTOP_DIR": str(self.dir)} if name_directory else {}
         else:
             command = [RIPSTOP, "run", "-n", workers, *flags]

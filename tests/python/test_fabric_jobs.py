@@ -85,7 +85,7 @@ def test_an_exception_in_a_logger_or_callback_is_reported_and_can_be_resumed(sta
 
 def test_plain_python_starts_its_own_workers(start, calm):
     faults = [Fault("kill", "compute", 3, who=1), muster(10)]
-    run = start(SCRIPT, module="ripstop.compat", worker_num=2, faults=faults).finish()
+    run = start(SCRIPT, through="ripstop.compat", worker_num=2, faults=faults).finish()
     assert_as_if_calm(run, calm)
     assert run.events("start")[0]["workers"] == 2
     assert logged(run) == list(range(1, 33))

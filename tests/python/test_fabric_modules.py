@@ -53,7 +53,7 @@ def test_the_old_names_import_and_the_users_own_files_win(tmp_path):
         lambda text: text.encode("cp1252"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
-        lambda text: ("\n# a=b\nother=x\n" + text.replace("\n", " \t\n\n  ")).encode(),
+        lambda text: ("\n# a=b\nother=x\nmomentum=\n" + text.replace("\n", " \t\n\n  ")).encode(),
         lambda text: text.replace("=", " =\u00a0").encode(),
         lambda text: re.sub(r"=(\S+).*", r'="\1"  # why', text).encode(),
         lambda text: re.sub(r"=(\S+)", r"='\1'", text).encode(),
@@ -75,6 +75,7 @@ def test_a_conf_reads_alike_however_it_was_saved(tmp_path, saved):
         ("base_lr=nan", "base_lr"),
         ("batch_size=1.5", "batch_size must be a whole number"),
         ("beta1=1", "beta1"),
+        ("optimizer=", "optimizer must be"),
         ("batch_size 4", "key=value"),
     ],
 )

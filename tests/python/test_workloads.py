@@ -26,6 +26,7 @@ GROUPS = {
             "custom_step_and_metrics",
         ],
     ),
+    "precision": ("workloads", ["bf16", "fp16"]),
     "compiled": ("workloads", ["compiled"]),
     "transformers": ("hugging_face", ["causal_with_tied_weights", "lora"]),
     "datasets": ("hugging_face", ["map_style_data", "streaming_data"]),

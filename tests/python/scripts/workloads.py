@@ -224,6 +224,23 @@ def custom_step_and_metrics(watch):
     return model, [history, trainer.best.step]
 
 
+def bf16(watch):
+    model = zoo.mlp(nn.Dropout(0.1))
+    trainer = trainer_for(model, watch, precision="bf16")
+    return model, trainer.fit(zoo.points(64), zoo.points(), batch_size=4, epochs=3)
+
+
+def steep_loss(logits, y):
+    """It overflows in fp16 until the scale has been halved several times."""
+    return 300 * F.cross_entropy(logits, y)
+
+
+def fp16(watch):
+    model = zoo.mlp(nn.Dropout(0.1))
+    trainer = trainer_for(model, watch, precision="fp16", loss_fn=steep_loss, engines=2)
+    return model, trainer.fit(zoo.points(64), batch_size=8, epochs=4)
+
+
 def compiled(watch):
     model = torch.compile(zoo.mlp(nn.Dropout(0.1)))
     return model, trainer_for(model, watch).fit(zoo.points(62), batch_size=4, epochs=3)

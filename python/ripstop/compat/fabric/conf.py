@@ -33,7 +33,7 @@ def _number(
 
 def _optimizer(text: str, _: Path) -> str:
     for name in OPTIMIZERS:
-        if name.lower() == text.partition("#")[0].lower():
+        if name.lower() == unicodedata.normalize("NFKC", text).partition("#")[0].lower():
             return name
     raise ValueError(f"one of {', '.join(OPTIMIZERS)}")
 
@@ -53,6 +53,9 @@ _PARSERS: dict[str, Callable[[str, Path], Any]] = {
     "optimizer": _optimizer,
 }
 
+# Generated files leave the others blank where they do not apply.
+_NEVER_BLANK = ("optimizer", "base_lr", "batch_size", "epoch")
+
 
 def read(path: Path) -> dict[str, Any]:
     """The known keys that have a value. Others belong to other programs, and are passed over."""
@@ -67,7 +70,7 @@ def read(path: Path) -> dict[str, Any]:
         key = key.strip(_QUOTES).lower().replace("epochs", "epoch")
         quoted = _QUOTED.fullmatch(text)
         text = (quoted[1] if quoted else re.split(r"(?:^|\s)#", text)[0]).strip()
-        if key in _PARSERS and text:
+        if key in _PARSERS and (text or key in _NEVER_BLANK):
             try:
                 settings[key] = _PARSERS[key](text, path)
             except ValueError as wanted:

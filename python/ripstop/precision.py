@@ -1,0 +1,58 @@
+"""Mixed precision: autocast, and for fp16 a dynamic loss scale."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+
+from ripstop.errors import MismatchError, one_of
+
+PrecisionName = Literal["fp32", "bf16", "fp16"]
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    """Weights, gradients and their sums stay in the model's own type.
+
+    The scale follows only the whole batch's gradient, so all workers agree on it without a word.
+    """
+
+    def __init__(self, name: PrecisionName) -> None:
+        one_of("precision", name, tuple(_DTYPES))
+        self._name = name
+        self.scales = name == "fp16"
+        self._scaler = torch.amp.GradScaler("cpu", enabled=self.scales)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        dtype = _DTYPES[self._name]
+        return nullcontext() if dtype is None else torch.autocast("cpu", dtype)
+
+    def loss_scale(self) -> float | None:
+        return self._scaler.get_scale() if self.scales else None
+
+    def unscale(self, optimizers: Sequence[Optimizer]) -> None:
+        """Each must have a gradient."""
+        if self.scales:
+            self._scaler.scale(torch.zeros(()))  # It sets itself up on first use.
+            for optimizer in optimizers:
+                self._scaler.unscale_(optimizer)
+
+    def step(self, optimizers: Sequence[Optimizer]) -> None:
+        """Skips those whose gradient has overflowed, and adapts the scale."""
+        for optimizer in optimizers:
+            self._scaler.step(optimizer)
+        if optimizers:
+            self._scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"name": self._name, "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["name"] != self._name:
+            raise MismatchError(
+                f"it was trained with precision={state['name']!r} and this script asks for "
+                f"{self._name!r}.\nUse precision={state['name']!r}"
+            )
+        self._scaler.load_state_dict(state["scaler"])
