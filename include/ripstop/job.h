@@ -132,6 +132,9 @@ class Job {
   std::unique_ptr<Impl> impl_;
 };
 
+/// As `Job::after_seed`, for a Job with that seed which has come to `step`.
+std::uint64_t seed_after(std::uint64_t job_seed, std::uint64_t step);
+
 /// Throws UsageError if an epoch would have no step.
 std::uint64_t steps_per_epoch(std::uint64_t samples, std::uint64_t batch_size,
                               std::uint32_t engines, bool drop_last);

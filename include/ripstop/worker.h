@@ -73,6 +73,11 @@ class Worker {
   /// True on one live worker, and never on one that is catching up.
   bool is_leader();
 
+  /// Asks the agent for one more process that runs the program, unless that exists. There
+  /// `is_monitor` is true, and each call waits for its end and is skipped.
+  void want_monitor();
+  [[nodiscard]] bool is_monitor() const;
+
   /// Leaves the job at the next boundary. Async-signal-safe.
   void leave() noexcept;
 

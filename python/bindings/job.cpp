@@ -112,6 +112,7 @@ void bind_results(nb::module_& module) {
 void bind_job(nb::module_& module) {
   bind_records(module);
   bind_results(module);
+  module.def("seed_after", &seed_after);
   module.def("fingerprint_batches", &Job::fingerprint_batches);
 
   nb::class_<PythonJob>(module, "Job")

@@ -77,6 +77,8 @@ void bind_worker(nb::module_& module) {
           "set_environment",
           [](Worker& worker, const RawFields& fields) { worker.set_environment(from_raw(fields)); })
       .def("threads_for", &Worker::threads_for)
+      .def("want_monitor", &Worker::want_monitor, WithoutGil())
+      .def_prop_ro("is_monitor", &Worker::is_monitor)
       .def("is_leader", &Worker::is_leader)
       .def("leave_on_sigterm", &leave_on_sigterm)
       .def("request_stop", &Worker::request_stop, WithoutGil())

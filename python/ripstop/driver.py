@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import torch
 
-from ripstop import _core, driver_process, runs, shipping
+from ripstop import _core, data, driver_process, randomness, runs, shipping
 from ripstop.errors import JobFailed, whole_number
 from ripstop.monitor import Follower
 from ripstop.monitor_process import InProcess
 
 if TYPE_CHECKING:
+    from ripstop.job import Job
     from ripstop.trainer import Trainer
 
 
@@ -32,7 +33,12 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
         shipping.pack((trainer, arguments), cargo, _parts(trainer, arguments))
         directory = runs.claim_own_folder()
         earlier = _checkpoints(directory)
-        settings = {"path": sys.path, "dtype": str(torch.get_default_dtype())}
+        settings = {
+            "path": sys.path,
+            "argv": sys.argv,
+            "file": getattr(sys.modules["__main__"], "__file__", None),
+            "dtype": str(torch.get_default_dtype()),
+        }
         launch = [str(cargo.fileno()), str(workers), str(directory), json.dumps(settings)]
         monitors = None
         if trainer._monitors:
@@ -41,8 +47,7 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
 
     trained = status == 0 or _checkpoints(directory) != earlier
     if trained and (place := _core.restore_checkpoint(directory, job._carried)):
-        job._start_from(place)
-        job._last_stream = arguments["train_set"] if place.shards else None
+        _catch_up(job, place, arguments)
     # What `on_train_end` has changed is in no checkpoint.
     if (final := directory / f"{driver_process.FINAL_STATE}.safetensors").exists():
         _core.restore_export(final, job._carried)
@@ -59,9 +64,24 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
     raise interruption or JobFailed(_cause(directory, status))
 
 
+def _catch_up(job: Job, place: _core.Place, arguments: dict[str, Any]) -> None:
+    """Leaves the job, its sampler and the generators as if the call had run here."""
+    before = job._where()
+    batched = arguments["batch_sampler"] is not None
+    if (sampler := arguments["batch_sampler" if batched else "sampler"]) is not None:
+        draw = data.drawing(sampler, batched=batched)
+        for epoch in range(*(at.epoch + (at.step_in_epoch > 0) for at in (before, place))):
+            draw(epoch, 0)  # Only for what it does to a generator of the sampler's own.
+    job._start_from(place)
+    job._last_stream = arguments["train_set"] if place.shards else None
+    randomness.reseed(_core.seed_after(job._seed or 0, place.step))
+
+
 def _parts(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
     parts = {"the model": trainer.model, "the optimizer": trainer.optimizer, **arguments}
-    parts |= {f"the callback {type(c).__name__}": c for c in trainer._callbacks}
+    parts |= {
+        getattr(c, "description", f"the callback {type(c).__name__}"): c for c in trainer._callbacks
+    }
     parts |= {f"state[{name!r}]": item for name, item in trainer.job._carried.objects.items()}
     parts |= {"loss_fn or weight_fn": trainer._objective, "the metrics": trainer._metrics}
     return parts | {"step_fn": trainer._step_fn, "eval_fn": trainer._eval_fn}

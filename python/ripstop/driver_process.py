@@ -27,7 +27,8 @@ def _stop_without_caller() -> None:
 
 def _work(cargo: str, settings: str) -> None:
     callers = json.loads(settings)
-    sys.path[:] = callers["path"]
+    sys.path[:], sys.argv[:] = callers["path"], callers["argv"]
+    sys.modules["__main__"].__file__ = callers["file"]
 
     import torch
 

@@ -1,5 +1,6 @@
 """The conventions of Hugging Face's libraries, none of which is imported unless the script has."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -31,18 +32,32 @@ def shards_of(dataset: Any) -> Callable[[int, int], Any] | None:
         raise UsageError(f"the data has the splits {list(dataset)}. Pass one of them.")
     if not _is(dataset, "datasets", "IterableDataset"):
         return None
-    from datasets.distributed import split_dataset_by_node
+    from datasets.distributed import split_dataset_by_node as split
 
-    return lambda engine, engines: split_dataset_by_node(dataset, engine, engines)
+    options = {}
+    if is_cut(dataset):  # Split by files, each engine would take or skip rows of its own.
+        if "strategy" not in inspect.signature(split).parameters:
+            raise UsageError("a stream with take or skip needs a newer `datasets`. Upgrade it.")
+        options["strategy"] = "examples"
+    return lambda engine, engines: split(dataset, engine, engines, **options)
 
 
-def has_shuffle_buffer(dataset: Any) -> bool:
-    """The state_dict of a streaming data set leaves out what its shuffle buffer holds."""
+def _has_stage(dataset: Any, *prefixes: str) -> bool:
     stages = [dataset._ex_iterable] if _is(dataset, "datasets", "IterableDataset") else []
     for stage in stages:
         stages += getattr(stage, "ex_iterables", [])
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    return any("BufferShuffled" in type(stage).__name__ for stage in stages)
+    return any(type(stage).__name__.startswith(prefixes) for stage in stages)
+
+
+def is_cut(dataset: Any) -> bool:
+    """By `take` or `skip`. Shuffling it anew would move rows across the cut."""
+    return _has_stage(dataset, "Take", "Skip")
+
+
+def has_shuffle_buffer(dataset: Any) -> bool:
+    """The state_dict of a streaming data set leaves out what its shuffle buffer holds."""
+    return _has_stage(dataset, "BufferShuffled")
 
 
 def pretrained_in(model: nn.Module) -> Any:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ class Monitor:
     """Sees each step of a `fit` once and in order, whoever dies. Override any of these methods.
 
     Unlike a `Callback`, it runs in one place, which is no worker under `ripstop run`, and a little
-    behind the training. It cannot see or change the model. With `state_dict` and `load_state_dict`,
-    its state survives a resume and reaches every worker when `fit` returns.
+    behind the training. It must not change the model, and sees it trained only at the end. With
+    `state_dict` and `load_state_dict`, its state survives a resume and reaches every worker when
+    `fit` returns.
     """
 
     def on_train_begin(self) -> None:
@@ -37,8 +38,10 @@ class _Progress:
     offset: int = 0
     """In events.jsonl."""
     next_step: int = 0
-    evaluations: list[list[str]] = field(default_factory=list)
-    """The names of the metrics of those that have been seen since the last step."""
+    evaluations_read: int = 0
+    """Since the last step in the log."""
+    evaluations_given: int = 0
+    """Since the last step that was no repeat."""
     began: bool = False
     ended_at: int | None = None
 
@@ -57,23 +60,25 @@ class Follower:
         self._progress = _Progress()
         self.job_ended = False
 
-    @property
-    def ended_at(self) -> int | None:
-        return self._progress.ended_at
+    def recorded_end(self) -> int | None:
+        """The steps done at the last `on_train_end`, in whichever process that was."""
+        if not self._record.exists():
+            return None
+        return _Progress(**json.loads(self._record.read_text().partition("\n")[0])).ended_at
 
     def load(self) -> None:
         if not self._record.exists():
             return
-        progress, states = values.decode_inline(self._record.read_text())
-        self._progress = _Progress(**progress)
-        for monitor, state in zip(self._monitors, states, strict=False):
+        progress, _, states = self._record.read_text().partition("\n")
+        self._progress = _Progress(**json.loads(progress))
+        for monitor, state in zip(self._monitors, values.decode_inline(states), strict=False):
             if isinstance(monitor, Stateful) and state is not None:
                 monitor.load_state_dict(state)
 
     def save(self) -> None:
         states = [m.state_dict() if isinstance(m, Stateful) else None for m in self._monitors]
-        text = values.encode_inline([asdict(self._progress), states], "a monitor's state")
-        replace_text(self._record, text)
+        text = values.encode_inline(states, "a monitor's state")
+        _replace_text(self._record, f"{json.dumps(asdict(self._progress))}\n{text}")
 
     def poll(self) -> None:
         """Passes on what has been logged since the last time."""
@@ -98,16 +103,14 @@ class Follower:
             self.save()
         if kind not in ("step", "eval") or event.get("call") != self._call:
             return
-        names = sorted(event["metrics"])
-        if event["step"] < progress.next_step or (kind == "eval" and names in progress.evaluations):
-            return
-        self._begin()
-        for monitor in self._monitors:
-            (monitor.on_step if kind == "step" else monitor.on_eval)(event)
-        if kind == "step":
-            progress.next_step, progress.evaluations = event["step"] + 1, []
-        else:
-            progress.evaluations.append(names)
+        read = progress.evaluations_read + 1 if kind == "eval" else 0
+        if event["step"] >= progress.next_step and not 0 < read <= progress.evaluations_given:
+            self._begin()
+            for monitor in self._monitors:
+                (monitor.on_step if kind == "step" else monitor.on_eval)(event)
+            progress.next_step = event["step"] + (kind == "step")
+            progress.evaluations_given = read
+        progress.evaluations_read = read
 
     def _begin(self) -> None:
         for monitor in () if self._progress.began else self._monitors:
@@ -125,7 +128,7 @@ class Follower:
         self.save()
 
 
-def replace_text(path: Path, text: str) -> None:
+def _replace_text(path: Path, text: str) -> None:
     """Readers see the old text or the new, and so does a resume after a crash."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")

@@ -44,21 +44,24 @@ class Objective:
 
     def forward(self, batch: Any) -> Forward:
         output, targets = self._call_model(batch)
-        loss = self._loss_fn(output, targets) if self._loss_fn else _part(output, "loss")
+        logits = _part(output, "logits")
+        outputs = output if logits is None else logits
+        if self._loss_fn is None:
+            loss = _part(output, "loss")
+        else:
+            loss = self._loss_fn(outputs if _is_torchs(self._loss_fn) else output, targets)
         if not isinstance(loss, Tensor):
             raise UsageError(
                 "there is no loss. Give a loss_fn that returns a tensor, or have the model return "
                 'something with a `loss`, for which most need "labels" in the batch.'
             )
-        logits = _part(output, "logits")
-        outputs = output if logits is None else logits
         if self._causal and logits is not None and _are_classes(targets):
             outputs = logits[:, logits.shape[1] - targets.shape[1] - 1 : -1]
         return Forward(loss, self._weight(batch, targets), outputs, targets)
 
     def custom(self, name: str, batch: Any, result: Any) -> Forward:
         """Makes sense of what the user's function `name` has returned for the batch."""
-        if not isinstance(result, Tensor | Mapping | None):
+        if not isinstance(result, Tensor | float | Mapping | None):
             raise UsageError(
                 f"{name} must return the loss, a dict or None, but returned a "
                 f"{type(result).__name__}."
@@ -140,6 +143,11 @@ def _part(output: Any, name: str) -> Any:
     if isinstance(output, Tensor):
         return output
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _is_torchs(loss_fn: Any) -> bool:
+    """Those take the logits. A script's own function gets the model's whole output."""
+    return str(getattr(getattr(loss_fn, "func", loss_fn), "__module__", "")).startswith("torch.")
 
 
 def _is_pair(batch: Any) -> bool:

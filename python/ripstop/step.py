@@ -203,6 +203,9 @@ class Step:
         """The whole batch's weighted mean of each recorded value."""
         return {name: mean for name, (mean, _) in self._committed().items() if name != "loss"}
 
+    def _has_loss(self) -> bool:
+        return self._body is not None and self._body.loss is not None
+
     def _open_body(self, method: str) -> _Body:
         if self._body is None:
             raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step`.")

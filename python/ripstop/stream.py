@@ -63,14 +63,18 @@ class StreamSource:
                 f"the stream's source returned a {type(shard).__name__}, which cannot save its "
                 "position. Return an iterable with state_dict() and load_state_dict()."
             )
-        if self._shuffle and hasattr(shard, "set_epoch"):
+        if self._shuffle and hasattr(shard, "set_epoch") and not huggingface.is_cut(shard):
             shard.set_epoch(order.epoch)
         replays = huggingface.has_shuffle_buffer(shard)
         start = order._replace(step_in_epoch=0, position="") if replays else order
         reader = _Reader(shard, start, self._batch_size, self._fewest)
         while reader.ahead and reader.order.step_in_epoch < order.step_in_epoch:
             reader.take()
-        if order.position and digest_of(reader.ahead) != order.position.partition(" ")[0]:
+        size, _, digest = order.position.partition(" ")[0].partition(":")
+        resized = size != str(self._batch_size)  # By a further call.
+        if order.position and resized and replays:
+            raise UsageError(f"a stream with a shuffle buffer must go on with batch_size={size}.")
+        if order.position and not resized and digest_of(reader.ahead) != digest:
             raise UsageError(
                 f"shard {order.shard} of the stream gives other samples after load_state_dict than "
                 "it gave after state_dict. Its state must cover all that it has read and drawn, "
@@ -102,7 +106,7 @@ class StreamSource:
 class _Reader:
     """Stays a micro-batch ahead, so that a step knows whether it is the shard's last.
 
-    A position is a digest of the micro-batch that follows it, a space, and the shard's state.
+    A position is the batch size and a digest of the next micro-batch, then the shard's state.
     """
 
     def __init__(self, shard: Any, order: Order, batch_size: int, fewest: int) -> None:
@@ -126,7 +130,8 @@ class _Reader:
             state = values.encode_inline(self._shard.state_dict(), "the stream's state_dict")
             following = self.order._replace(step_in_epoch=self.order.step_in_epoch + 1)
             self.ahead = self._read(following)
-            self.order = following._replace(position=f"{digest_of(self.ahead)} {state}")
+            check = f"{self._batch_size}:{digest_of(self.ahead)}"
+            self.order = following._replace(position=f"{check} {state}")
         return samples
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ripstop import data, session
+from ripstop import data, huggingface, monitor_process, session
 from ripstop.callback import Callback
 from ripstop.errors import UsageError, one_of, whole_number
 from ripstop.evaluation import Weighted
@@ -16,17 +16,17 @@ from ripstop.history import Best, History
 from ripstop.job import Engines, Job
 from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
 from ripstop.monitor import Monitor
-from ripstop.monitor_process import Monitoring
 from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
 from ripstop.precision import Precision, PrecisionName
 from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
+from ripstop.stock_callbacks import EarlyStopping
 from ripstop.update import Schedule, Update
 from ripstop.weights import tensors_of
 
 T = TypeVar("T")
-StepResult = Tensor | Mapping[str, Any] | None
+StepResult = Tensor | float | Mapping[str, Any] | None
 
 
 class Trainer:
@@ -191,11 +191,11 @@ class Trainer:
 
         self._history.clear()
         for model in self.model if isinstance(self.model, list | tuple) else [self.model]:
-            if not model.training:  # Otherwise parts that the user put into eval mode stay so.
-                model.train()
+            _enter_training_mode(model)
         for callback in self._callbacks:
             callback.on_train_begin(self)
-        monitoring = Monitoring(self._monitors)
+        monitoring = monitor_process.for_next_call(self._monitors)
+        monitoring.wait_for_workers()
         with closing(iter(steps)) as loop:
             try:
                 for step in loop:
@@ -204,7 +204,6 @@ class Trainer:
                     due = (step.index + 1) % eval_every == 0 if eval_every else step.ends_epoch
                     validates = val_set is not None and (due or step.is_last)
                     self._review(step, self.evaluate(val_set, **loading) if validates else {})
-                monitoring.find_call()
             except BaseException as error:
                 monitoring.abandon()
                 if self.job._session is not None:
@@ -226,9 +225,12 @@ class Trainer:
             if self._step_fn and not (self._eval_fn or self._objective.has_loss()):
                 raise UsageError("with a step_fn, a val_set needs an eval_fn or a loss_fn.")
             return
-        plateau = self._schedule.on_plateau
-        if plateau or every is not None:
-            user = "ReduceLROnPlateau" if plateau else "eval_every"
+        followers = [
+            *self._schedule.on_plateau,
+            *(c for c in self._callbacks if isinstance(c, EarlyStopping)),
+        ]
+        if followers or every is not None:
+            user = type(followers[0]).__name__ if followers else "eval_every"
             raise UsageError(f"{user} needs a validation. Give fit a val_set.")
 
     def _train(self, step: Step) -> None:
@@ -251,7 +253,7 @@ class Trainer:
                     result = self._objective.custom("step_fn", batch, self._step_fn(batch, step))
             if isinstance(result.loss, Tensor):
                 step.backward(result.loss, weight=result.weight)
-            elif result.loss is not None:
+            elif result.loss is not None and not step._has_loss():
                 step.record_loss(result.loss, weight=result.weight)
             values = self._metrics.of_batch(result).items()
             step.record(**{n: v.mean if isinstance(v, Weighted) else v for n, v in values})
@@ -310,6 +312,15 @@ class Trainer:
     def _export_best(self) -> None:
         if self.best is not None:
             session.current().export("best", self.best.state_dict)
+
+
+def _enter_training_mode(model: nn.Module) -> None:
+    """Parts that the user has put into eval mode stay so. `from_pretrained` does that unasked."""
+    pretrained = huggingface.pretrained_in(model)
+    if not model.training:
+        model.train()
+    elif pretrained is not None and not pretrained.training:
+        pretrained.train(any(parameter.requires_grad for parameter in pretrained.parameters()))
 
 
 def _all_of(name: str, given: Iterable[T], kind: type[T]) -> list[T]:

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
-#include <list>
 #include <map>
 #include <set>
 
@@ -38,7 +37,8 @@ struct Child {
   Plumbing plumbing;
   int pid = 0;  // 0 while the fork server has not answered.
   std::optional<Clock::time_point> kill_at;
-  std::list<OutputPump> pumps;
+  std::optional<OutputPump> output;
+  std::optional<OutputPump> errors;
 };
 
 bool ignored(int signal) {
@@ -81,10 +81,10 @@ class Agent {
     Child& child = children_[id];
     const auto log =
         logs_ / (id == kForkServer ? "fork-server.log" : fmt::format("worker-{}.log", id));
-    child.pumps.emplace_back(loop_, std::move(child.plumbing.output), log,
-                             [this](std::string_view lines) { options_.on_output(lines, false); });
-    child.pumps.emplace_back(loop_, std::move(child.plumbing.errors), log,
-                             [this](std::string_view lines) { options_.on_output(lines, true); });
+    child.output.emplace(loop_, std::move(child.plumbing.output), log,
+                         [this](std::string_view lines) { options_.on_output(lines, false); });
+    child.errors.emplace(loop_, std::move(child.plumbing.errors), log,
+                         [this](std::string_view lines) { options_.on_output(lines, true); });
     return child;
   }
 
@@ -202,8 +202,8 @@ class Agent {
     Child& child = children_.at(id);
     ::killpg(child.pid, SIGKILL);  // Its loaders, and whatever else it started.
     dying_groups_.insert(child.pid);
-    for (OutputPump& pump : child.pumps) pump.drain();
-    strays_.splice(strays_.end(), child.pumps);
+    child.output.value().drain();
+    child.errors.value().drain();
     if (id == kForkServer) read_forks();
     children_.erase(id);
     if (id == kForkServer) {
@@ -232,9 +232,7 @@ class Agent {
 
   void stop_if_all_gone() {
     std::erase_if(dying_groups_, [](int group) { return ::killpg(group, 0) < 0; });
-    strays_.remove_if([](const OutputPump& pump) { return pump.ended(); });
-    if (!concluded_at_ || children_.size() != unborn().size() || !dying_groups_.empty()) return;
-    if (strays_.empty() || Clock::now() > *concluded_at_ + kGrace) loop_.stop();
+    if (concluded_at_ && children_.size() == unborn().size() && dying_groups_.empty()) loop_.stop();
   }
 
   const AgentOptions& options_;
@@ -245,8 +243,6 @@ class Agent {
   std::map<WorkerId, Child> children_;
   std::map<int, int> unclaimed_;  // Wait statuses, by pid.
   std::set<int> dying_groups_;
-  // Of ended workers. A process that has left the group, such as the monitors', may still write.
-  std::list<OutputPump> strays_;
 
   std::optional<Channel> fork_channel_;
   EventLoop::Watch fork_watch_;

@@ -22,8 +22,6 @@ class OutputPump {
 
   /// Shows all that has been written, ending an unfinished line.
   void drain();
-  /// Whether the last writer has closed the pipe.
-  [[nodiscard]] bool ended() const { return !watch_; }
 
  private:
   bool read_some();

@@ -43,6 +43,7 @@ void Coordinator::advance() {
     conclude_if_over();
     if (concluded_) return;
     skip_finished_calls();
+    release_monitor();
     const std::vector<WorkerId> members = roster_.members();
     const auto arrived = [this](WorkerId worker) { return roster_.at(worker).request.has_value(); };
     if (members.empty()) {
@@ -248,6 +249,7 @@ void Coordinator::end_call(const Request& request) {
 
 void Coordinator::commit(const Request& request, const Commit& commit) {
   round_.reset();
+  monitor_losses_ = 0;
   metrics_ = commit.metrics;
   const std::vector<WorkerId> members = roster_.members();
   for (const WorkerId worker : members) {

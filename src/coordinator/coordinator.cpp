@@ -66,7 +66,8 @@ void Coordinator::started(WorkerId worker, int pid) {
                        .seed = ledger_.manifest().seed,
                        .threads = ledger_.manifest().threads,
                        .heartbeat_ms = static_cast<std::uint32_t>(heartbeat.count()),
-                       .wants_progress = settings_.step_timeout.has_value()});
+                       .wants_progress = settings_.step_timeout.has_value(),
+                       .monitor = roster_.at(worker).stage == Stage::kMonitor});
 }
 
 void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
@@ -74,6 +75,11 @@ void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
   Seat& seat = roster_.at(worker);
   seat.silent_for = {};
   if (std::holds_alternative<Heartbeat>(message) || seat.stage == Stage::kExiting) return;
+  if (seat.stage == Stage::kMonitor) {
+    hear_monitor(worker, message);
+    advance();
+    return;
+  }
   std::visit(Overloaded{
                  [&](const Enter& entry) { handle(worker, entry); },
                  [&](const Arrive& arrival) { handle(worker, arrival); },
@@ -96,6 +102,7 @@ void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
                    if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
                  },
                  [&](const StopJob& request) { stop(request.cause); },
+                 [&](const WantMonitor&) { start_monitor(); },
                  [&](const Leave&) { seat.leaving = "signal"; },
                  [&](const Finished& finished) { finish_script(worker, finished.led); },
                  [](const auto& /*for the server*/) {},
@@ -142,7 +149,8 @@ void Coordinator::exited(WorkerId worker, Exit exit) {
   if (concluded_ || !roster_.seats().contains(worker)) return;
   const bool clean = exit.signal == 0 && exit.code == 0;
   // A script may end by _exit(0), without a word.
-  if (roster_.at(worker).stage != Stage::kExiting && clean && !ledger_.open()) {
+  const Stage stage = roster_.at(worker).stage;
+  if (stage != Stage::kExiting && stage != Stage::kMonitor && clean && !ledger_.open()) {
     finish_script(worker, true);
   }
   if (roster_.at(worker).stage == Stage::kExiting) {
@@ -222,7 +230,7 @@ void Coordinator::warn(const std::string& message) {
 json::object Coordinator::status() const {
   json::array workers;
   for (const auto& [worker, seat] : roster_.seats()) {
-    if (seat.pid == 0 || seat.stage == Stage::kExiting) continue;
+    if (seat.pid == 0 || seat.stage == Stage::kExiting || seat.stage == Stage::kMonitor) continue;
     workers.emplace_back(json::object{{"worker", worker},
                                       {"pid", seat.pid},
                                       {"state", state_of(seat)},

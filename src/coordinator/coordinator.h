@@ -31,7 +31,8 @@ struct Exit {
 /// end of a call. Every input only records a fact; `advance` then does whatever has become
 /// possible. That is why a worker may be lost between any two inputs.
 ///
-/// coordinator.cpp has the inputs, barriers.cpp the way forward, and departures.cpp the losses.
+/// coordinator.cpp has the inputs, barriers.cpp the way forward, departures.cpp the losses, and
+/// monitor.cpp the monitor process.
 class Coordinator {
  public:
   /// `manifest` is the checkpoint to resume, or an empty one. Either way it has the run's seed and
@@ -104,6 +105,11 @@ class Coordinator {
   void roll_back();
   void conclude_if_over();
 
+  void start_monitor();
+  void hear_monitor(WorkerId monitor, const ToCoordinator& message);
+  void release_monitor();
+  void lose_monitor(WorkerId monitor, const std::string& message);
+
   RunSettings settings_;
   Effects effects_;
   Ledger ledger_;
@@ -127,8 +133,10 @@ class Coordinator {
 
   Position furthest_{0, 0};
   bool replaying_ = false;
-  bool handed_off_ = false;     // The last member saved the state as it went.
-  std::uint32_t setbacks_ = 0;  // Members lost since `furthest_` last rose.
+  bool handed_off_ = false;           // The last member saved the state as it went.
+  std::uint32_t setbacks_ = 0;        // Members lost since `furthest_` last rose.
+  std::uint32_t monitor_losses_ = 0;  // Since the last commit.
+  bool monitor_waits_ = false;
   std::string last_trouble_;
   std::set<std::tuple<Position, Purpose, std::uint32_t>> failed_engines_;
 };

@@ -102,6 +102,10 @@ void Coordinator::dismiss(WorkerId worker) {
 
 void Coordinator::lose(WorkerId worker, std::string_view cause, const std::string& message,
                        bool by_signal) {
+  if (roster_.at(worker).stage == Stage::kMonitor) {
+    lose_monitor(worker, message);
+    return;
+  }
   last_trouble_ = fmt::format("worker {} {}", worker, message);
   const bool joined = roster_.at(worker).joined;
   const bool wanted = roster_.at(worker).leaving.empty();
@@ -158,14 +162,15 @@ void Coordinator::roll_back() {
 void Coordinator::conclude_if_over() {
   const bool no_members = roster_.members().empty();
   const bool script_ended = leader_finished_ && !ledger_.open();
+  const bool no_workers = roster_.seats().size() == roster_.in(Stage::kMonitor).size();
   // A script that never trains has no members; then all its workers may finish.
-  const bool awaited = ledger_.empty() ? !roster_.seats().empty()
-                                       : !no_members || !roster_.in(Stage::kExiting).empty();
+  const bool awaited =
+      ledger_.empty() ? !no_workers : !no_members || !roster_.in(Stage::kExiting).empty();
   if (script_ended && (!awaited || stopping_)) {
     abort({Outcome::Kind::kFinished, {}});
   } else if (stopping_ && (no_members || !ledger_.training())) {
     abort({Outcome::Kind::kStopped, *stopping_});  // There is nothing new to save.
-  } else if (roster_.seats().empty()) {
+  } else if (no_workers) {
     fail(last_trouble_);
   }
 }

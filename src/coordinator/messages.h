@@ -112,6 +112,8 @@ struct StopCall {};
 struct StopJob {
   std::string cause;
 };
+/// Start the monitor process, unless there is one.
+struct WantMonitor {};
 struct Leave {};
 struct Finished {
   /// It led when its last loop ended. One appointed later may have been past `if is_leader()`.
@@ -135,9 +137,9 @@ struct Export {
   BufferId buffer;
 };
 
-using ToCoordinator =
-    std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed, Reduced,
-                 Evaluated, StopCall, StopJob, Leave, Finished, Failed, Share, Unshare, Export>;
+using ToCoordinator = std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed,
+                                   Reduced, Evaluated, StopCall, StopJob, WantMonitor, Leave,
+                                   Finished, Failed, Share, Unshare, Export>;
 
 // To a worker
 
@@ -148,6 +150,7 @@ struct Welcome {
   std::uint32_t threads = 0;  ///< 0 until decided.
   std::uint32_t heartbeat_ms = 0;
   bool wants_progress = false;
+  bool monitor = false;
 };
 struct Lead {
   bool leader = false;

@@ -25,7 +25,8 @@ void Roster::set_target(std::uint32_t workers) {
 std::vector<WorkerId> Roster::staff() {
   std::vector<Seat*> staying;
   for (auto& [id, seat] : seats_) {
-    if (seat.leaving.empty() && seat.stage != Stage::kExiting) staying.push_back(&seat);
+    const bool works = seat.stage != Stage::kExiting && seat.stage != Stage::kMonitor;
+    if (works && seat.leaving.empty()) staying.push_back(&seat);
   }
   std::ranges::stable_partition(staying, &Seat::joined);
   for (std::size_t i = target_; i < staying.size(); ++i) staying[i]->leaving = "scale";
@@ -33,12 +34,14 @@ std::vector<WorkerId> Roster::staff() {
   const std::uint32_t seats = target_ - std::min(retired_, target_);
   const std::uint32_t wanted = finished_ < seats ? seats - finished_ : std::min(seats, 1U);
   std::vector<WorkerId> spawned;
-  while (staying.size() + spawned.size() < wanted) {
-    spawned.push_back(++last_id_);
-    seats_[last_id_];
-    effects_.emplace_back(Spawn{last_id_});
-  }
+  while (staying.size() + spawned.size() < wanted) spawned.push_back(spawn(Stage::kStarting));
   return spawned;
+}
+
+WorkerId Roster::spawn(Stage stage) {
+  seats_[++last_id_].stage = stage;
+  effects_.emplace_back(Spawn{last_id_});
+  return last_id_;
 }
 
 void Roster::join(WorkerId worker) {

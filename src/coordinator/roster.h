@@ -17,6 +17,7 @@ enum class Stage : std::uint8_t {
   kWaiting,   ///< At a call, without the state.
   kMember,    ///< Holds the state or is loading it. Barriers wait for it.
   kExiting,   ///< Has run the script to its end.
+  kMonitor,   ///< No worker, but the monitor process.
 };
 
 /// The coordinator's view of one worker.
@@ -52,6 +53,8 @@ class Roster {
   void set_target(std::uint32_t workers);
   /// Spawns workers up to the target, or marks the newest beyond it as leaving. Returns the new.
   std::vector<WorkerId> staff();
+
+  WorkerId spawn(Stage stage);
 
   /// Notes that a member has caught up.
   void join(WorkerId worker);

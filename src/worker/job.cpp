@@ -174,8 +174,12 @@ const std::string& Job::result() const {
   return impl_->result;
 }
 
+std::uint64_t seed_after(std::uint64_t job_seed, std::uint64_t step) {
+  return derive_seed(job_seed, SeedUse::kAfterCall, step);
+}
+
 std::uint64_t Job::after_seed() const {
-  return derive_seed(impl_->options.seed, SeedUse::kAfterCall, impl_->cursor.step);
+  return seed_after(impl_->options.seed, impl_->cursor.step);
 }
 
 std::uint64_t Job::step_index() const {

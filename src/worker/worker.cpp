@@ -47,6 +47,14 @@ bool Worker::is_leader() {
   return session_->link().is_leader();
 }
 
+void Worker::want_monitor() {
+  session_->link().send(WantMonitor{});
+}
+
+bool Worker::is_monitor() const {
+  return session_->link().welcome().monitor;
+}
+
 void Worker::leave() noexcept {
   session_->link().leave();
 }

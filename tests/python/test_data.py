@@ -79,6 +79,7 @@ def test_a_second_call_reads_on_from_the_position(loader_workers):
     starts.clear()
     assert watcher.batches(stream, batch_size=2, max_steps=1, **options) == [[[20, 21], [120, 121]]]
     assert loader_workers or starts[-2:] == [20, 20]
+    assert watcher.batches(stream, batch_size=1, max_steps=1, **options) == [[[22], [122]]]
     assert watcher.batches(numbers(9, 9), batch_size=1, max_steps=1) == [[[0], [100]]]
 
 

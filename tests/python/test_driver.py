@@ -29,6 +29,12 @@ def test_started_workers_leave_the_caller_as_if_it_had_trained(start):
     ]
 
 
+def test_a_samplers_own_generator_goes_on_in_the_caller(start):
+    alone = start("drive.py", fits=[[3, None], [3, None]], sampled=True).finish()
+    driven = start("drive.py", fits=[[3, 1], [3, None]], sampled=True).finish()
+    assert driven.outcome() == alone.outcome()
+
+
 def test_under_ripstop_run_the_existing_workers_are_used(start):
     run = start("drive.py", workers=2, fits=[[3, 5]]).finish()
     assert len(run.events("join")) == 2

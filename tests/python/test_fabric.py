@@ -9,6 +9,7 @@ import pytest
 import torch
 import zoo
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
 import ripstop
@@ -305,3 +306,30 @@ def test_a_bad_argument_of_the_model_is_named_before_training(started, options, 
     with pytest.raises(ripstop.UsageError, match=message):
         train(fabric(**options))
     assert not started
+
+
+def test_the_class_weights_decide_those_of_the_micro_batches():
+    model, loss = zoo.mlp(), torch.nn.CrossEntropyLoss(torch.tensor([1.0, 5, 9]), ignore_index=0)
+    expected, logger = loss(model(TRAIN.tensors[0]), TRAIN.tensors[1]).item(), Older()
+    trained = FabricModel(model, lambda: (TRAIN, None), loss, zoo.sgd(model), None, None, logger)
+    train(trained, batch_size=1, engines=32)
+    assert logger.train[0][0] == pytest.approx(expected)
+
+
+def test_callbacks_may_evaluate_and_nest_schedulers_but_not_hide_new_ones():
+    hidden, modes = [], []
+
+    class Careless(Callback):
+        def on_epoch_begin(self, epoch):
+            modes.append(self.model.training)
+
+        def on_epoch_end(self, epoch):
+            self.model.eval()
+            hidden.append(StepLR(trained.optimizer, 3))
+
+    trained = fabric(user_callback=Careless())
+    outer = StepLR(trained.optimizer, 1)
+    outer.inner = StepLR(trained.optimizer, 2)
+    with pytest.warns(UserWarning, match="StepLR that was made during train"):
+        train(trained, 2)
+    assert modes == [True, True]

@@ -33,7 +33,7 @@ def calm(run_once):
 def assert_as_if_calm(run, calm):
     run.assert_equals(calm)
     assert json.loads((run.dir / "results/gathered.json").read_text()) == calm.outcome()[2:]
-    assert len(run.notes("ended")) == 1
+    assert [note["weights"] for note in run.notes("ended")] == [saved(run)["0.bias"].tolist()]
     for epoch in (1, 2, 3, 4, "final"):
         assert_same_bits(saved(run, epoch), saved(calm, epoch))
 
@@ -81,6 +81,11 @@ def test_an_exception_in_a_logger_or_callback_is_reported_and_can_be_resumed(sta
     assert resumed.events("resume")[0]["step"] >= 8
     assert_as_if_calm(resumed, calm)
     assert logged(run, resumed) == list(range(1, 33))
+
+
+def test_a_driver_logger_that_keeps_crashing_fails_the_job(start):
+    run = start(SCRIPT, workers=1, faults=[Fault("kill", "log", 30, always=True)]).finish(1)
+    assert "keeps ending. Last, it was killed by SIGKILL" in run.stderr
 
 
 def test_plain_python_starts_its_own_workers(start, calm):

@@ -79,3 +79,32 @@ def test_unpadded_lists_get_advice():
     data = [hf.make_tokenizer()("w1 w2")] * 4
     with pytest.raises(ripstop.UsageError, match="collate_fn"):
         trainer_for(hf.gpt2()).fit(data, batch_size=2)
+
+
+def test_take_and_skip_stay_apart_in_every_epoch():
+    def rows(data, **options):
+        job = trainer_for(torch.nn.Linear(1, 1), engines=2).job
+        return sorted(
+            t for s in job.steps(data, batch_size=2, **options) for b in s for t in b["text"]
+        )
+
+    whole = hf.load_files([6, 6, 6, 6], streaming=True)
+    for data in (whole, whole.shuffle(seed=1, buffer_size=4)):
+        for part in (data.take(5), data.skip(5)):
+            assert rows(part, epochs=3) == sorted([row["text"] for row in part] * 3)
+
+
+def test_a_pretrained_model_trains_with_dropout_inside_a_wrapper():
+    model = hf.with_lora(hf.gpt2().eval())
+    trainer_for(model).fit(hf.texts(2), batch_size=2, collate_fn=hf.padded)
+    assert all(module.training for module in model.modules())
+
+
+def test_torchs_own_loss_gets_the_logits():
+    model = hf.classifier().eval()
+    data = hf.load_files([4], streaming=False)
+    own, torchs = (
+        trainer_for(model, loss_fn=loss_fn).evaluate(data, batch_size=2)
+        for loss_fn in (None, torch.nn.CrossEntropyLoss())
+    )
+    assert torchs == pytest.approx(own)

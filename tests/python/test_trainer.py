@@ -304,6 +304,7 @@ def test_early_stopping_waits_for_its_patience(model):
     [
         ({}, {"train_set": [(1, 2, 3)]}, "list of 3.*collate_fn"),
         ({}, {"eval_every": 2}, "eval_every needs a validation"),
+        ({"callbacks": [ripstop.EarlyStopping()]}, {}, "EarlyStopping needs a validation"),
         ({"step_fn": lambda *_: (1, 2)}, {}, "step_fn must return"),
         ({"callbacks": [ripstop.EarlyStopping("f1")]}, {"val_set": zoo.points()}, "'f1'.*accuracy"),
     ],
@@ -311,3 +312,34 @@ def test_early_stopping_waits_for_its_patience(model):
 def test_a_mistake_in_a_fit_is_explained(model, options, fit, message):
     with pytest.raises(ripstop.UsageError, match=message):
         make_trainer(model, **options).fit(**{"train_set": zoo.points(), "batch_size": 4} | fit)
+
+
+@pytest.mark.parametrize("through_step", [False, True])
+def test_a_step_function_may_return_the_number_that_it_has_backpropagated(model, through_step):
+    def step_fn(batch, step):
+        loss = zoo.classify(model, batch)
+        step.backward(loss) if through_step else loss.backward()
+        return loss.item()
+
+    data = zoo.points(16)
+    expected = zoo.classify(model, data.tensors).item()
+    (row,) = make_trainer(model, step_fn=step_fn).fit(data, batch_size=4)
+    assert row["loss"] == pytest.approx(expected)
+
+
+def test_a_monitor_sees_each_step_and_each_evaluation(model):
+    seen, data = [], zoo.points(16)
+
+    class Twice(ripstop.Callback):
+        def on_epoch_end(self, trainer, epoch):
+            trainer.evaluate(data, batch_size=4)
+
+    class Recorder(ripstop.Monitor):
+        def on_step(self, event):
+            seen.append((event["event"], event["step"]))
+
+        on_eval = on_step
+
+    trainer = make_trainer(model, callbacks=[Twice()], monitors=[Recorder()])
+    trainer.fit(data, data, batch_size=4, epochs=2)
+    assert seen == [("step", 0), *[("eval", 1)] * 2, ("step", 1), *[("eval", 2)] * 2]

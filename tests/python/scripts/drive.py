@@ -43,10 +43,15 @@ trainer = ripstop.Trainer(
 )
 x = torch.randn(20, 6)
 data, val_set = uneven_stream(), list(zip(x, x[:, :3].argmax(1), strict=True))
+sampler = torch.utils.data.RandomSampler(val_set, generator=torch.Generator().manual_seed(1))
 histories, error = [], None
 try:
     for steps, workers in probe.option("fits"):
-        histories.append(trainer.fit(data, val_set, batch_size=4, max_steps=steps, workers=workers))
+        source = {"train_set": data}
+        if probe.option("sampled"):
+            source = {"train_set": val_set, "sampler": sampler}
+        options = {"val_set": val_set, "batch_size": 4, "max_steps": steps, "workers": workers}
+        histories.append([trainer.fit(**source, **options), torch.rand(1).item()])
 except (ripstop.JobFailed, KeyboardInterrupt) as caught:
     error = repr(caught)
 moments = [state["exp_avg"].tolist() for state in optimizer.state.values()]

@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 DATA_DIR, RESULT_DIR = os.environ["DATA_DIR"], os.environ["RESULT_DIR"]
 assert os.environ["LOG_DIR"] and os.environ["FABRIC_HOME"]
@@ -19,6 +21,10 @@ from torch.optim.lr_scheduler import StepLR  # noqa: E402
 def download():
     probe.note("download", exists=os.path.exists(f"{DATA_DIR}/points"))
     probe.reach("download")
+    assert (sys.argv[1:], sys.modules["__main__"].__file__.endswith("fabric_script.py")) == (
+        [],
+        True,
+    )
     time.sleep(0.2)  # Long enough for any other worker to come upon the missing file.
     open(f"{DATA_DIR}/points", "w").close()
     return torch.utils.data.random_split(zoo.points(size), [64, size - 64])
@@ -39,11 +45,13 @@ class Rates(Callback):
 
     def __init__(self):
         self.begun = []
+        self.frozen = [model[0].weight.requires_grad_(False)]
 
     def on_epoch_begin(self, epoch):
         probe.reach("epoch_begin")
         self.begun.append(epoch)
         self.started = time.time()
+        self.frozen[0].requires_grad = epoch >= 2
         if epoch == 0:
             self.own = StepLR(self.params["optimizer"], 2, gamma=0.25)
         else:
@@ -58,12 +66,13 @@ class Rates(Callback):
 class Driver(LoggerCallback):
     def __init__(self):
         self.steps, self.tests = [], []
-        self.file = open(os.devnull, "w")  # noqa: SIM115  (It can be neither pickled nor carried.)
+        self.thread = ThreadPoolExecutor(1)  # It can be neither pickled, carried nor forked.
+        self.thread.submit(int).result()
 
     def log_train_metrics(self, loss, acc, completed_batch, worker=0):
         probe.step = completed_batch - 1
         probe.reach("log")
-        probe.note("logged", step=completed_batch)
+        self.thread.submit(probe.note, "logged", step=completed_batch).result()
         print(f"driver {completed_batch}")
         self.steps.append([completed_batch, loss, acc])
 
@@ -71,7 +80,7 @@ class Driver(LoggerCallback):
         self.tests.append([completed_batch, loss, acc])
 
     def on_train_end(self):
-        probe.note("ended")
+        probe.note("ended", weights=model[0].bias.tolist())
         with open(f"{RESULT_DIR}/gathered.json", "w") as file:
             json.dump([self.steps, self.tests], file)
 

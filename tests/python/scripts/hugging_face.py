@@ -71,9 +71,13 @@ def lora(watch):
     return model, trainer.fit(texts(), texts(11), batch_size=4, epochs=3, collate_fn=padded)
 
 
-def map_style_data(watch):
+def classifier():
     sizes = {"vocab_size": 31, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
-    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    return transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+
+
+def map_style_data(watch):
+    model = classifier()
     data = load_files([64], streaming=False)
     return model, trainer_for(model, watch, loss_fn=None).fit(data, data, batch_size=4, epochs=3)
 

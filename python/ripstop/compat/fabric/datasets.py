@@ -1,5 +1,6 @@
 """Runs a script's `datasets_function` in each process that needs the data."""
 
+import itertools
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -9,6 +10,7 @@ from ripstop import randomness
 from ripstop.errors import UsageError
 
 _NAMES = ("training", "test")
+_loads = itertools.count()
 
 
 class Datasets:
@@ -29,7 +31,7 @@ class Datasets:
 
     def load(self) -> tuple["Part", "Part | None"]:
         """The first worker goes alone, in case it downloads."""
-        with ripstop.once("datasets") as first:
+        with ripstop.once(f"datasets {next(_loads)}") as first:
             if first:
                 self.get()
         return Part(self, 0), None if self.get()[1] is None else Part(self, 1)

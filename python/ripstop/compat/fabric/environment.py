@@ -12,7 +12,7 @@ def set_defaults() -> None:
         _set("RESULT_DIR", Path(run, "results") if run else runs.new_run_folder("results"))
     _set("LOG_DIR", Path(os.environ.get("JOB_STATE_DIR") or os.environ["RESULT_DIR"], "logs"))
     _set("DATA_DIR", Path("data"))
-    _set("FABRIC_HOME", Path(__file__).parent)
+    _set("FABRIC_HOME", Path(os.environ["RESULT_DIR"], "fabric"))
 
 
 def _set(name: str, folder: Path) -> None:

@@ -1,12 +1,14 @@
 """What happens around epochs: the script's callbacks, validation and saving."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 import ripstop
+from ripstop import session
 from ripstop.compat.fabric import attributes, results
 from ripstop.compat.fabric.loggers import call
 from ripstop.compat.fabric.steps import Steps
@@ -23,17 +25,21 @@ class Hooks(ripstop.Callback):
     loading: dict[str, Any]
     validation_freq: int
     checkpoint_freq: int
+    schedulers: list[attributes.CarriedScheduler]
     onnx: bool
     worker_logger_begins_and_ends: bool
     _epoch: int = 0
     _state: list[Any] | None = None  # Callbacks change only when they are called.
 
+    description = "worker_logger, user_callback or a function of the FabricModel"
     audited = False  # They may note the time of day, say.
 
     def on_train_begin(self, trainer: ripstop.Trainer) -> None:
         self._tell_worker_logger("on_train_begin")
 
     def on_epoch_begin(self, trainer: ripstop.Trainer, epoch: int) -> None:
+        if not self.steps.model.training:  # A callback has evaluated it.
+            self.steps.model.train()
         self._call("on_epoch_begin", epoch)
 
     def eval_fn(self, batch: Any) -> dict[str, Any]:
@@ -45,6 +51,8 @@ class Hooks(ripstop.Callback):
             trainer.evaluate(self.test_set, **self.loading)
         saves = _due(epoch, self.checkpoint_freq)
         self._call("on_epoch_end", epoch, saves)
+        if self.callbacks:
+            self._warn_of_stray_schedulers()
         if saves:
             self._save(epoch + 1)
 
@@ -62,7 +70,8 @@ class Hooks(ripstop.Callback):
                 results.save_onnx(model, collate([self.train_set[0]] * 2)[0])
 
     def _tell_worker_logger(self, method: str) -> None:
-        if self.steps.logger is not None and self.worker_logger_begins_and_ends:
+        is_worker = not session.current().worker.is_monitor
+        if self.steps.logger is not None and self.worker_logger_begins_and_ends and is_worker:
             call(self.steps.logger.target, method)
 
     def _call(self, method: str, *arguments: Any) -> None:
@@ -70,10 +79,29 @@ class Hooks(ripstop.Callback):
         for callback in self.callbacks:
             call(callback, method, *arguments)
 
+    def _warn_of_stray_schedulers(self) -> None:
+        carried = [item.scheduler for item in self.schedulers]
+        carried += [item for c in self.callbacks for item in _schedulers_in(c).values()]
+        for item in attributes.schedulers_of(self.steps.optimizer):
+            if item.scheduler not in carried:
+                warnings.warn(
+                    f"a {type(item.scheduler).__name__} that was made during train() cannot be "
+                    "carried, so a resume or a joiner would follow another schedule. Make it "
+                    "before train(), or keep it in an attribute of the callback.",
+                    stacklevel=1,
+                )
+
     def state_dict(self) -> list[Any]:
         if self._state is None:
+            model = self.steps.model
             self._state = [
-                [attributes.capture(callback, but=_GIVEN), _schedulers_in(callback)]
+                [
+                    attributes.capture(callback, model, but=_GIVEN),
+                    {
+                        name: (type(item).__name__, attributes.capture(item, model))
+                        for name, item in _schedulers_in(callback).items()
+                    },
+                ]
                 for callback in self.callbacks
             ]
         return self._state
@@ -85,19 +113,13 @@ class Hooks(ripstop.Callback):
             # One that the callback made in an epoch that this worker has missed.
             for name, (kind, saved) in schedulers.items():
                 if getattr(callback, name, None) is None:
-                    scheduler = object.__new__(getattr(lr_scheduler, kind))
-                    scheduler.optimizer = self.steps.optimizer
-                    setattr(callback, name, scheduler)
+                    setattr(callback, name, attributes.blank_scheduler(kind, self.steps.optimizer))
                 attributes.restore(getattr(callback, name), saved)
 
 
-def _schedulers_in(callback: object) -> dict[str, Any]:
-    return {
-        name: (type(value).__name__, attributes.capture(value))
-        for name, value in getattr(callback, "__dict__", {}).items()
-        if isinstance(value, lr_scheduler.LRScheduler)
-        and type(value).__module__ == lr_scheduler.__name__
-    }
+def _schedulers_in(callback: object) -> dict[str, LRScheduler]:
+    items = getattr(callback, "__dict__", {}).items()
+    return {name: value for name, value in items if isinstance(value, LRScheduler)}
 
 
 def _due(epoch: int, frequency: int) -> bool:

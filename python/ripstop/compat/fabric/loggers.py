@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 import ripstop
 from ripstop.compat.fabric import attributes
 from ripstop.compat.fabric.callbacks import LoggerCallback
@@ -46,17 +48,21 @@ def _is_newer(logger: object) -> bool:
 
 
 class Logger:
-    def __init__(self, argument: str, logger: Any) -> None:
+    def __init__(self, argument: str, logger: Any, model: nn.Module) -> None:
         if isinstance(logger, type) or not any(hasattr(logger, name) for name in _METHODS):
             raise UsageError(f"{argument} must be a LoggerCallback object, but is {logger!r}.")
         self.target = logger
+        self._model = model
         self._newer = _is_newer(logger)
+
+    def gathered(self) -> dict[str, Any]:
+        return attributes.capture(self.target, self._model)
 
     def twin(self) -> "Logger":
         """With lists of its own, for an object that is both driver and worker logger."""
         twin = copy.copy(self)
         twin.target = copy.copy(self.target)
-        for name, value in attributes.capture(self.target).items():
+        for name, value in self.gathered().items():
             setattr(twin.target, name, copy.deepcopy(value))
         return twin
 
@@ -100,7 +106,7 @@ class DriverLogger(ripstop.Monitor):
         call(self._logger.target, "on_train_end")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "attributes": attributes.capture(self._logger.target)}
+        return {"epoch": self._epoch, "attributes": self._logger.gathered()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch = state["epoch"]

@@ -67,8 +67,8 @@ class FabricModel:
         self._functions: dict[str, Any] = functions
         self._metrics = _named_metrics(evaluator, metrics)
         self._callbacks = _callbacks(user_callback)
-        self._driver_logger = _logger("driver_logger", driver_logger, driver_logger_callback)
-        self._worker_logger = _logger("worker_logger", worker_logger, worker_logger_callback)
+        self._driver_logger = _logger("driver_logger", driver_logger, driver_logger_callback, model)
+        self._worker_logger = _logger("worker_logger", worker_logger, worker_logger_callback, model)
         self._onnx = bool(save_to_onnx or enable_onnx)
         if self._onnx:
             results.check_onnx()
@@ -125,16 +125,16 @@ class FabricModel:
         results.model_folder()
 
         hooks = self._hooks(epochs, loading, frequencies)
-        schedulers = attributes.schedulers_of(self.optimizer)
         trainer = ripstop.Trainer(
             self.model,
             self.optimizer,
+            self.get_loss_function(),  # It says what a micro-batch's loss is a mean over.
             engines=schedule,
             step_fn=hooks.steps.train,
             eval_fn=hooks.eval_fn,
             callbacks=[hooks],
             monitors=[DriverLogger(self._driver_logger)] if self._driver_logger else [],
-            state={f"scheduler {number}": item for number, item in enumerate(schedulers)},
+            state={f"scheduler {number}": item for number, item in enumerate(hooks.schedulers)},
         )
         trainer.fit(hooks.train_set, epochs=epochs, workers=min(workers, engines), **loading)
         self._trainings += 1
@@ -176,6 +176,7 @@ class FabricModel:
             loading,
             frequencies["validation_freq"],
             frequencies["checkpoint_freq"],
+            attributes.schedulers_of(self.optimizer),
             onnx=self._onnx,
             worker_logger_begins_and_ends=not shared,
         )
@@ -253,8 +254,8 @@ def _callbacks(given: Any) -> list[Any]:
     return callbacks
 
 
-def _logger(name: str, older: Any, newer: Any) -> Logger | None:
+def _logger(name: str, older: Any, newer: Any, model: nn.Module) -> Logger | None:
     if older is not None and newer is not None and older is not newer:
         raise UsageError(f"give either {name} or {name}_callback. They mean the same.")
     logger = newer if older is None else older
-    return None if logger is None else Logger(name, logger)
+    return None if logger is None else Logger(name, logger, model)

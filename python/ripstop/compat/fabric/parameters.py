@@ -11,14 +11,13 @@ from ripstop.compat.fabric import conf
 from ripstop.errors import UsageError
 
 # Scripts put their folder first, import this, and may then put others before it.
-_FIRST_ON_PATH = sys.path[0]
+# Through the environment, workers that `train` starts know it too.
+_FIRST_ON_PATH = os.environ.setdefault("RIPSTOP_CONF_DIR", os.path.abspath(sys.path[0]))
 
 
 def _candidates() -> list[Path]:
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or sys.argv[0] or "notebook")
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "notebook")
     folders = [Path(os.path.abspath(f)) for f in (sys.path[0], _FIRST_ON_PATH, script.parent)]
-    if not hasattr(sys.modules["__main__"], "__file__"):
-        folders.append(Path.cwd())
     names = (f"{script.stem}.conf", f"{script.name}.conf", "ps.conf")
     return [folder / name for name in names for folder in dict.fromkeys(folders)]
 
