@@ -22,7 +22,8 @@ class Meter:
 
     def count(self) -> str:
         last = self._recent[-1]
-        return f"step {last['step'] + 1}/{last['end_step']}"
+        total = "" if last["end_step"] is None else f"/{last['end_step']}"
+        return f"step {last['step'] + 1}{total}"
 
     def details(self) -> str:
         first, last = self._recent[0], self._recent[-1]
@@ -30,9 +31,11 @@ class Meter:
         seconds = last["time"] - first["time"]
         if seconds > 0:
             samples = sum(step["samples"] for step in self._recent) - first["samples"]
-            parts.append(f"{samples / seconds:,.0f} samples/s")
+            rate = samples / seconds
+            parts.append(f"{rate:{',.0f' if rate >= 10 else '.2g'}} samples/s")
         parts.append(counted(last["workers"], "worker"))
-        if seconds > 0:
+        # A stream's end is unknown, and a sampler's later epochs may be longer than its first.
+        if seconds > 0 and (last["end_step"] or 0) > last["step"]:
             left = round((last["end_step"] - last["step"] - 1) * seconds / (len(self._recent) - 1))
             parts.append(f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left")
         return "  ".join(parts)

@@ -293,6 +293,10 @@ void Server::stop(const std::string& cause) {
   impl_->tell([&](Coordinator& coordinator) { coordinator.stop(cause); });
 }
 
+void Server::dismiss_all(const Outcome& outcome) {
+  impl_->switchboard().send_to_all(Dismiss{outcome});
+}
+
 void Server::abort(const Outcome& outcome) {
   impl_->tell([&](Coordinator& coordinator) { coordinator.abort(outcome); });
 }

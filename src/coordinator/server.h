@@ -39,6 +39,8 @@ class Server {
   void exited(WorkerId worker, int signal, int code);
   void stop(const std::string& cause);
   void abort(const Outcome& outcome);
+  /// Tells the workers why the job is over, when the loop can run no more.
+  void dismiss_all(const Outcome& outcome);
 
  private:
   class Impl;

@@ -58,6 +58,7 @@ class ServerThread {
       loop_.run();
     } catch (const std::exception& error) {
       outcome_ = {Outcome::Kind::kFailed, error.what()};
+      server_.value().dismiss_all(outcome_);
     }
     // Frees the run folder, and wakes the worker if it waits.
     server_.reset();

@@ -169,3 +169,18 @@ def test_a_terminal_is_redrawn_and_ctrl_c_or_a_closed_pipe_ends_only_the_watchin
 def test_watching_a_job_that_has_ended_shows_it_once(undisturbed):
     result = ripstop_command("status", undisturbed.dir, "--watch")
     assert (result.returncode, result.stdout.count("52 steps done")) == (0, 1)
+
+
+@pytest.mark.parametrize("end_step", [None, 1])
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_needs_no_known_end(tmp_path, capsys, monkeypatch, end_step, terminal):
+    monkeypatch.setattr("ripstop.display.is_terminal", lambda _: terminal)
+    with contextlib.closing(Display(tmp_path, shares_process=False)) as display:
+        for step in range(3):
+            event = {"time": 1e9 + 20 * step, "event": "step", "step": step, "end_step": end_step}
+            display.event(json.dumps(event | {"loss": 1, "samples": 100, "workers": 1}))
+    last = capsys.readouterr().err.strip().split("\n")[-1]
+    assert "step 3" in last
+    assert "5 samples/s" in last
+    assert "left" not in last
+    assert "None" not in last
