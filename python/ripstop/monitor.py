@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,8 @@ class Follower:
         kind, progress = event.get("event"), self._progress
         self.job_ended = kind in ("done", "stop", "fail")
         if kind == "checkpoint" and progress.began:
-            self.save()
+            with suppress(OSError):  # A full disk must not end the job, which has warned of it.
+                self.save()
         if kind not in ("step", "eval") or event.get("call") != self._call:
             return
         read = progress.evaluations_read + 1 if kind == "eval" else 0
