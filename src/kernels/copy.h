@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace ripstop {
+
+/// Copies between ranges that do not overlap, where one is in another core's cache. It fetches
+/// ahead, and was measured to beat memcpy at that.
+void copy_shared(std::span<const std::byte> from, std::byte* to);
+
+}  // namespace ripstop
