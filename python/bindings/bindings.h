@@ -46,5 +46,6 @@ void bind_data(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
 void bind_report(nb::module_& module);
+void bind_group(nb::module_& module);
 
 }  // namespace ripstop::python

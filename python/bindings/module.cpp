@@ -78,4 +78,5 @@ NB_MODULE(_core, module) {
   python::bind_job(module);
   python::bind_agent(module);
   python::bind_report(module);
+  python::bind_group(module);
 }
