@@ -9,6 +9,7 @@ from functools import reduce
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -84,6 +85,18 @@ def collectives(rank):
     ours, theirs = dist.new_group(members), dist.new_group(members, backend="gloo")
     if rank in members:
         assert_equal(every_collective(ours, 7), every_collective(theirs, 7))
+
+    if hasattr(dist, "gather_single"):
+        whole = sample(0, 3 * world.size(), strided=True)
+        dist.gather_single(sample(rank, 3), whole if rank == 0 else None, dst=0)
+        if rank == 0:
+            assert_equal(whole, torch.cat([sample(peer, 3) for peer in range(world.size())]))
+    lists = [[[sample(9, 2), sample(9, 3)] for _ in range(world.size())] for _ in range(2)]
+    for group, outputs in zip((world, gloo), lists, strict=True):
+        dist.all_gather_coalesced(outputs, [sample(rank, 2), sample(rank + 5, 3)], group)
+    assert_equal(*lists)
+    dist.monitored_barrier()
+    assert_equal(functional.all_reduce(torch.ones(2), "sum", world) / world.size(), torch.ones(2))
 
     objects = [None] * world.size()
     dist.all_gather_object(objects, {"rank": rank})

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from ripstop.backend.operations import Operations
 
@@ -15,7 +16,7 @@ class RipstopGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     supports_coalescing = False
     supports_splitting = False
 
-    def __init__(self, store: dist.Store, rank: int, names: list[int], timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, names: list[int], timeout: timedelta) -> None:
         dist.ProcessGroup.__init__(self, rank, len(names))
         Operations.__init__(self, store, rank, names, timeout)
         self._store = store
@@ -36,7 +37,7 @@ class RipstopGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from ripstop.backend.reductions import Reduction, sum_sparse
 from ripstop.backend.rendezvous import connect
@@ -43,7 +44,7 @@ def _same_type(tensors: Pieces) -> torch.dtype:
 class Operations:
     """The methods of ProcessGroup that communicate. `opts` is one of PyTorch's option classes."""
 
-    def __init__(self, store: dist.Store, rank: int, names: list[int], timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, names: list[int], timeout: timedelta) -> None:
         try:
             self._transport = connect(store, rank, names, timeout)
         except GROUP_FAULTS as error:
@@ -141,9 +142,10 @@ class Operations:
         opts = opts or dist.GatherOptions()
         root = opts.rootRank
         given = self._at(root, _only(inputs))
-        pieces = _only(outputs) if root == self._rank else [None] * self._size
-        task = self._move(f"gather to rank {self._names[root]}", given, pieces, opts)
-        return self._run([task], pieces if root == self._rank else [], opts)
+        pieces = _only(outputs) if root == self._rank else []
+        expected = pieces if root == self._rank else [None] * self._size
+        task = self._move(f"gather to rank {self._names[root]}", given, expected, opts)
+        return self._run([task], pieces, opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         opts = opts or dist.GatherOptions()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from ripstop import _core
 from ripstop.backend.hosts import Hosts
@@ -23,7 +23,7 @@ def _host() -> str:
     return f"{boot} {network} {os.geteuid()} {os.environ.get('RIPSTOP_HOST', '')}"
 
 
-def connect(store: dist.Store, rank: int, names: Sequence[int], timeout: timedelta) -> Transport:
+def connect(store: Store, rank: int, names: Sequence[int], timeout: timedelta) -> Transport:
     """Waits for all ranks. `names` are their ranks in the whole job, by which errors call them."""
     timeout_s = timeout.total_seconds()
     doorway = _core.Doorway()
@@ -45,7 +45,7 @@ def connect(store: dist.Store, rank: int, names: Sequence[int], timeout: timedel
     local = Local(_core.Group(doorway, members, near.index(rank), timeout_s), near.index(rank))
     transport: Transport = local
     if len(hosts) > 1:
-        wire = Wire(dist.PrefixStore(addresses[0], store), rank, names, timeout)
+        wire = Wire(PrefixStore(addresses[0], store), rank, names, timeout)
         transport = Hosts(local, wire, list(hosts.values()), rank, names)
 
     # The store can outlive the group, as under torchrun, and a later group may get the same keys.

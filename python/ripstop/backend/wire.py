@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from ripstop.backend.transport import Transfer
 from ripstop.errors import JobFailed, UsageError
@@ -42,9 +43,7 @@ def _bytes(data: Tensor) -> list[Tensor]:
 
 
 class Wire:
-    def __init__(
-        self, store: dist.Store, rank: int, names: Sequence[int], timeout: timedelta
-    ) -> None:
+    def __init__(self, store: Store, rank: int, names: Sequence[int], timeout: timedelta) -> None:
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, len(names), timeout)
         self._rank = rank
         self._names = names
