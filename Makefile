@@ -52,6 +52,8 @@ bench: build
 	python benchmarks/step_time.py
 	python benchmarks/recovery.py
 	python benchmarks/report_time.py
+	@scripts/setup.sh mpi
+	python benchmarks/all_reduce.py
 
 clean:
 	rm -rf build .venv/.installed

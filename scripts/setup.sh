@@ -5,6 +5,7 @@
 #   setup.sh cpp      what plain CMake and the C++ tests need
 #   setup.sh data     Fashion-MNIST, where apt has it
 #   setup.sh browser  Chromium, for the tests of the report
+#   setup.sh mpi      Open MPI, for the all-reduce benchmark
 set -euo pipefail
 
 python=${PYTHON:-python3}
@@ -89,5 +90,6 @@ case ${1:-} in
   cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
   data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
   browser) set_up_browser ;;
-  *) echo "usage: $0 venv|cpp|data|browser" >&2 && exit 2 ;;
+  mpi) require_packages openmpi-bin ;;
+  *) echo "usage: $0 venv|cpp|data|browser|mpi" >&2 && exit 2 ;;
 esac
