@@ -1,6 +1,5 @@
 """Reads ps.conf, however an editor has saved it."""
 
-import codecs
 import math
 import re
 import unicodedata
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ripstop.errors import UsageError
+from ripstop.text_files import numbered_lines, read_text
 
 OPTIMIZERS = ("GradientDescent", "SGD", "Momentum", "Adadelta", "Adagrad", "Adam", "RMSProp")
 
@@ -60,10 +60,7 @@ _NEVER_BLANK = ("optimizer", "base_lr", "batch_size", "epoch")
 def read(path: Path) -> dict[str, Any]:
     """The known keys that have a value. Others belong to other programs, and are passed over."""
     settings = {}
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _text_of(path)), 1):
-        line = "".join(c for c in line if unicodedata.category(c) != "Cf" and c != "\x1a").strip()
-        if not line or line.startswith("#"):
-            continue
+    for number, line in numbered_lines(read_text(path)):
         key, equals, text = map(str.strip, line.partition("="))
         if not equals:
             raise UsageError(f"{path}, line {number}: {line!r} is not of the form key=value.")
@@ -78,18 +75,3 @@ def read(path: Path) -> dict[str, Any]:
                     f"{path}, line {number}: {key} must be {wanted}, but is {text!r}."
                 ) from None
     return settings
-
-
-def _text_of(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    if 0 in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
