@@ -32,7 +32,7 @@ if(SKBUILD)
 endif()
 find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(fmt 9 CONFIG REQUIRED)
-find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
@@ -47,7 +47,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 sees overlapping copies in `"text" + std::string`, where there are none.
   target_compile_options(ripstop_core PUBLIC -Wno-restrict)
 endif()
-target_link_libraries(ripstop_core PUBLIC Boost::headers fmt::fmt-header-only OpenSSL::Crypto
+target_link_libraries(ripstop_core PUBLIC Boost::headers fmt::fmt-header-only OpenSSL::SSL
                                           Threads::Threads)
 
 if(SKBUILD)
@@ -69,6 +69,8 @@ if(RIPSTOP_BUILD_TESTS)
   add_dependencies(ripstop_tests fit_line)
   set_source_files_properties(tests/cpp/agent_test.cpp PROPERTIES COMPILE_DEFINITIONS
                               RIPSTOP_FIT_LINE="$<TARGET_FILE:fit_line>")
+  add_executable(coordinator_cpu EXCLUDE_FROM_ALL benchmarks/coordinator_cpu.cpp)
+  target_link_libraries(coordinator_cpu PRIVATE ripstop_core)
   # Optimising GoogleTest's macros takes longer than running them.
   target_compile_options(ripstop_tests PRIVATE -O1)
   gtest_discover_tests(ripstop_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)

@@ -8,9 +8,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CORE := $(shell find include src -name '*.h' -o -name '*.cpp')
 BINDINGS := $(wildcard python/bindings/*.h python/bindings/*.cpp)
-CPP_TESTS := $(shell find tests/cpp -name '*.h' -o -name '*.cpp')
+CPP_TESTS := $(shell find tests/cpp benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-python lint format bench clean cpp-packages
+.PHONY: build demo test test-cpp test-python test-cluster lint format bench bench-cluster clean cpp-packages
 .NOTPARALLEL:
 
 build: .venv/.installed
@@ -34,6 +34,11 @@ test-python: build
 	@scripts/setup.sh browser
 	pytest -n 2
 
+# As root, best on a machine that can be thrown away: it installs Slurm and an ssh server.
+test-cluster: build
+	@scripts/setup.sh cluster
+	pytest tests/cluster
+
 lint: build configure-release
 	clang-format --dry-run --Werror $(CORE) $(BINDINGS) $(CPP_TESTS)
 	ruff format --check
@@ -47,13 +52,23 @@ format: .venv/.ready
 	ruff check --fix-only
 	ruff format
 
-bench: build
+bench: build configure-release
 	@scripts/setup.sh data
 	python benchmarks/step_time.py
 	python benchmarks/recovery.py
 	python benchmarks/report_time.py
 	@scripts/setup.sh mpi
 	python benchmarks/all_reduce.py
+	cmake --build --preset release --target coordinator_cpu
+	for hosts in 16 64 128; do build/release/coordinator_cpu $$hosts $$((1024 / hosts)); done
+	python benchmarks/slow_worker.py
+
+# As root, for the network namespaces.
+bench-cluster: build
+	@scripts/setup.sh data
+	@scripts/setup.sh network
+	python benchmarks/step_time.py --two-hosts
+	python benchmarks/host_loss.py
 
 clean:
 	rm -rf build .venv/.installed

@@ -6,6 +6,8 @@
 #   setup.sh data     Fashion-MNIST, where apt has it
 #   setup.sh browser  Chromium, for the tests of the report
 #   setup.sh mpi      Open MPI, for the all-reduce benchmark
+#   setup.sh network  the tools for network namespaces
+#   setup.sh cluster  those, Slurm, an ssh server and Ray
 set -euo pipefail
 
 python=${PYTHON:-python3}
@@ -91,5 +93,10 @@ case ${1:-} in
   data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
   browser) set_up_browser ;;
   mpi) require_packages openmpi-bin ;;
-  *) echo "usage: $0 venv|cpp|data|browser|mpi" >&2 && exit 2 ;;
+  network) require_packages iproute2 nftables ;;
+  cluster)
+    require_packages iproute2 nftables munge openssh-client openssh-server slurm-client slurmctld slurmd
+    .venv/bin/uv pip install --quiet --python .venv --group cluster
+    ;;
+  *) echo "usage: $0 venv|cpp|data|browser|mpi|network|cluster" >&2 && exit 2 ;;
 esac

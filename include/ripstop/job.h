@@ -23,6 +23,7 @@
 #include "ripstop/metric.h"
 #include "ripstop/state.h"
 #include "ripstop/tensor.h"
+#include "ripstop/transport.h"
 #include "ripstop/worker.h"
 
 namespace ripstop {
@@ -32,13 +33,16 @@ struct JobOptions {
   std::uint64_t seed = 0;
   std::uint64_t checkpoint_every = 0;  ///< In steps; 0 for the end of each epoch.
   Place place;                         ///< Where to begin, for a job that takes over from another.
-  std::string device = "cpu";          ///< For `ripstop status`.
+  std::string device = "cpu";          ///< Where the model is.
+  bool exact =
+      true;  ///< If not, workers may differ in software and hardware, and are not compared.
 };
 
 struct Step {
   std::uint64_t index = 0;
   std::uint64_t epoch = 0;
   std::uint32_t workers = 1;  ///< When it began.
+  bool on_devices = false;    ///< Some worker's device is not "cpu", so all need DeviceSums.
   bool begins_epoch = false;
   /// In a stream, this and `is_last` hold only once the gradient is committed.
   bool ends_epoch = false;
@@ -74,7 +78,7 @@ class Job {
   void begin_steps(const StepsOptions& options);
 
   /// The boundary, where checkpoints, hand-overs and leaving happen. None means that the call has
-  /// ended.
+  /// ended. A worker that was cut off from the job gets its state here, and leaves out steps.
   std::optional<Step> next_step();
   /// The step in progress.
   [[nodiscard]] Step step() const;
@@ -102,7 +106,8 @@ class Job {
   // Passes over micro-batches
 
   /// Starts the step's gradient. Called again after the commit, it repeats the same micro-batches.
-  void begin_gradient(std::span<const Parameter> parameters);
+  /// With `sums`, which must outlive the pass, the Job neither sums gradients nor gives them.
+  void begin_gradient(std::span<const Parameter> parameters, DeviceSums* sums = nullptr);
 
   /// Starts an evaluation, within a step or between calls. May restore the state. In a stream,
   /// each of its micro-batches is a whole shard.
@@ -122,6 +127,8 @@ class Job {
   [[nodiscard]] const Metrics& metrics() const;
   /// Engine 0's buffers, or an evaluation's tensors joined along their first dimension.
   [[nodiscard]] const std::vector<Tensor>& tensors() const;
+  /// What the sum of the weighted gradients is divided by.
+  [[nodiscard]] double gradient_weight() const;
   [[nodiscard]] GradientForm gradient_form(std::size_t parameter) const;
   [[nodiscard]] std::vector<std::int64_t> gradient_rows(std::size_t parameter) const;
   /// Writes the whole batch's gradient: all rows if dense, and `gradient_rows` if sparse.

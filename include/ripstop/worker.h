@@ -11,11 +11,13 @@
 #include <vector>
 
 #include "ripstop/state.h"
+#include "ripstop/transport.h"
 
 namespace ripstop {
 
 class Link;
 class Session;
+struct RunSettings;
 
 /// How a job ended.
 struct Outcome {
@@ -40,8 +42,9 @@ struct Fault {
 /// `request_stop` may be called while another thread is in a method of it or of a `Job`.
 class Worker {
  public:
-  /// Receives each line of events.jsonl, on another thread.
-  using EventHandler = std::function<void(std::string_view)>;
+  /// Receives each event as a line of JSON, on another thread. `recorded` says whether this host
+  /// writes it to events.jsonl.
+  using EventHandler = std::function<void(std::string_view line, bool recorded)>;
 
   /// Connects to the agent that started this process. Returns null if none did.
   static std::unique_ptr<Worker> from_agent();
@@ -51,12 +54,24 @@ class Worker {
   static std::unique_ptr<Worker> standalone(const std::filesystem::path& directory,
                                             EventHandler on_event = {});
 
+  /// The same as one host of several, each of which is such a process.
+  static std::unique_ptr<Worker> standalone(const RunSettings& settings, EventHandler on_event);
+
   /// For tests, which bring their own link.
   explicit Worker(std::unique_ptr<Link> link);
   ~Worker();
 
   /// The seed that all of the job's processes start from.
   [[nodiscard]] std::uint64_t seed() const;
+
+  /// The lowest number that no other worker of this host had when it began. It picks a device.
+  [[nodiscard]] std::uint32_t slot() const;
+
+  /// Whether other hosts can join the job.
+  [[nodiscard]] bool networked() const;
+
+  /// A folder within the run folder, for exported files that are removed when the job ends.
+  [[nodiscard]] const std::string& scratch() const;
 
   /// The job's threads per worker, if they are decided.
   [[nodiscard]] std::optional<std::uint32_t> threads() const;
@@ -66,6 +81,9 @@ class Worker {
 
   /// States the software and hardware that decide the bits. Call it before training.
   void set_environment(std::vector<Field> environment);
+
+  /// A job on several hosts needs one. Call it before training.
+  void set_transport(std::unique_ptr<Transport> transport);
 
   /// How many calls the program has begun. The event log numbers them from 0.
   [[nodiscard]] std::uint32_t calls() const;
@@ -84,8 +102,10 @@ class Worker {
   /// Asks the whole job to save a checkpoint and stop at its next boundary.
   void request_stop(const std::string& cause);
 
-  /// Writes `name`.safetensors into the run folder, atomically and in the background.
+  /// Writes `name`.safetensors into each host's run folder, atomically and in the background.
   void export_tensors(const std::string& name, const Snapshot& snapshot);
+  /// The same for any file. `path` is relative.
+  void export_file(const std::string& path, std::string_view content);
 
   /// Whether it is in the first gradient of a step, so that `fail` has use for a state.
   [[nodiscard]] bool can_save_on_fault() const;

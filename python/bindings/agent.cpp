@@ -4,7 +4,8 @@
 
 #include "agent/fork_server.h"
 #include "bindings.h"
-#include "coordinator/control.h"
+#include "cluster/control.h"
+#include "cluster/host.h"
 
 namespace ripstop::python {
 namespace {
@@ -18,9 +19,9 @@ std::pair<Outcome, int> run(const RunSettings& settings,
       .command = {command.begin(), command.end()},  // As paths, which need not be UTF-8.
       .forks = true,
       .on_event =
-          [&](std::string_view line) {
+          [&](std::string_view line, bool recorded) {
             const nb::gil_scoped_acquire lock;
-            on_event(as_bytes(line));
+            on_event(as_bytes(line), recorded);
           },
       .on_output =
           [&](std::string_view lines, bool is_error_stream) {
@@ -36,20 +37,34 @@ std::pair<Outcome, int> run(const RunSettings& settings,
 
 void bind_agent(nb::module_& module) {
   module.attr("MAX_WORKERS") = kMaxWorkers;
+  nb::class_<Rules>(module, "Rules")
+      .def_rw("evict_after", &Rules::evict_after, nb::arg().none())
+      .def_rw("step_timeout", &Rules::step_timeout, nb::arg().none())
+      .def_rw("checkpoint_interval", &Rules::checkpoint_interval)
+      .def_rw("min_workers", &Rules::min_workers);
+  nb::class_<NetworkSettings>(module, "NetworkSettings")
+      .def_rw("listen", &NetworkSettings::listen)
+      .def_rw("join", &NetworkSettings::join)
+      .def_rw("interface", &NetworkSettings::interface)
+      .def_rw("token", &NetworkSettings::token)
+      .def_rw("name", &NetworkSettings::name)
+      .def_rw("join_timeout", &NetworkSettings::join_timeout)
+      .def_rw("hosts", &NetworkSettings::hosts);
   nb::class_<RunSettings>(module, "RunSettings")
       .def(nb::init<>())
       .def_rw("directory", &RunSettings::directory)
       .def_rw("workers", &RunSettings::workers)
       .def_rw("seed", &RunSettings::seed, nb::arg().none())
       .def_rw("threads", &RunSettings::threads, nb::arg().none())
-      .def_rw("evict_after", &RunSettings::evict_after)
-      .def_rw("step_timeout", &RunSettings::step_timeout, nb::arg().none())
-      .def_rw("checkpoint_interval", &RunSettings::checkpoint_interval)
+      .def_rw("rules", &RunSettings::rules)
+      .def_rw("network", &RunSettings::network)
       .def_rw("keep_checkpoints", &RunSettings::keep_checkpoints);
+  module.def("check_settings", &check_settings);
   module.def("run_agent", &run);
   module.def("serve_forks", &serve_forks);
   module.def("job_status", &job_status, WithoutGil());
   module.def("scale_job", &scale_job, WithoutGil());
+  module.def("overrule_job", &overrule_job, WithoutGil());
   module.def("stop_job", [](const std::filesystem::path& directory) {
     if (!stop_job(directory, [] { return PyErr_CheckSignals() == 0; })) throw nb::python_error();
   });

@@ -42,6 +42,7 @@ std::vector<RawTensor> to_raw(const std::vector<Tensor>& tensors);
 RawSnapshot to_raw(const Snapshot& snapshot);
 
 void bind_worker(nb::module_& module);
+void bind_transport(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);

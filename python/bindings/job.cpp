@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "ripstop/results.h"
+#include "transport.h"
 
 namespace ripstop::python {
 namespace {
@@ -37,6 +38,8 @@ class PythonJob : private PythonState, public Job {
  public:
   PythonJob(Worker& worker, nb::handle state, const JobOptions& options)
       : PythonState(state), Job(worker, *this, options) {}
+
+  PythonSums sums;
 };
 
 Metrics metrics_from(const std::vector<RawMetric>& raw) {
@@ -45,12 +48,15 @@ Metrics metrics_from(const std::vector<RawMetric>& raw) {
   return metrics;
 }
 
-void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw) {
+void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw, nb::handle sums) {
+  job.sums.object = sums;
+  DeviceSums* device_sums = sums.is_none() ? nullptr : &job.sums;
   std::vector<Parameter> parameters;
   parameters.reserve(raw.size());
   for (const auto& [dtype, rows, row_size] : raw)
     parameters.push_back({dtype_named(dtype), rows, row_size});
-  job.begin_gradient(parameters);
+  const nb::gil_scoped_release unlocked;
+  job.begin_gradient(parameters, device_sums);
 }
 
 void submit(PythonJob& job, double weight, const std::vector<RawGradient>& gradients,
@@ -83,12 +89,13 @@ void bind_records(nb::module_& module) {
       .value("DENSE", GradientForm::kDense)
       .value("SPARSE", GradientForm::kSparse);
   nb::class_<JobOptions>(module, "JobOptions")
-      .def(nb::init<std::uint32_t, std::uint64_t, std::uint64_t, Place, std::string>(), "engines"_a,
-           "seed"_a, "checkpoint_every"_a, "place"_a, "device"_a);
+      .def(nb::init<std::uint32_t, std::uint64_t, std::uint64_t, Place, std::string, bool>(),
+           "engines"_a, "seed"_a, "checkpoint_every"_a, "place"_a, "device"_a, "exact"_a);
   nb::class_<Step>(module, "Step")
       .def_ro("index", &Step::index)
       .def_ro("epoch", &Step::epoch)
       .def_ro("workers", &Step::workers)
+      .def_ro("on_devices", &Step::on_devices)
       .def_ro("begins_epoch", &Step::begins_epoch)
       .def_ro("ends_epoch", &Step::ends_epoch)
       .def_ro("is_last", &Step::is_last)
@@ -133,7 +140,7 @@ void bind_job(nb::module_& module) {
             job.log_evaluation(metrics_from(raw));
           },
           WithoutGil())
-      .def("begin_gradient", &begin_gradient, WithoutGil())
+      .def("begin_gradient", &begin_gradient, "parameters"_a, "sums"_a.none())
       .def("begin_evaluation", &Job::begin_evaluation, WithoutGil())
       .def("next_batch", &Job::next_batch, WithoutGil())
       .def("submit", &submit, "weight"_a, "gradients"_a, "metrics"_a, "tensors"_a, "shard"_a.none(),
@@ -141,6 +148,7 @@ void bind_job(nb::module_& module) {
       .def("upcoming", &Job::upcoming)
       .def("metrics", &metrics)
       .def("tensors", [](const PythonJob& job) { return to_raw(job.tensors()); })
+      .def("gradient_weight", &Job::gradient_weight)
       .def("gradient_form", &Job::gradient_form)
       .def("gradient_rows", &Job::gradient_rows)
       .def(

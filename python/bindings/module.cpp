@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);  // A worker lives until its process ends.
   nanobind::register_exception_translator(python::translate);
   python::bind_worker(module);
+  python::bind_transport(module);
   python::bind_data(module);
   python::bind_job(module);
   python::bind_agent(module);

@@ -6,6 +6,8 @@
 #include <csignal>
 
 #include "bindings.h"
+#include "coordinator/settings.h"
+#include "transport.h"
 
 namespace ripstop::python {
 namespace {
@@ -27,6 +29,16 @@ std::shared_ptr<Worker> share(std::unique_ptr<Worker> worker) {
             if (PyGILState_Check() != 0) unlocked.emplace();
             std::default_delete<Worker>()(doomed);
           }};
+}
+
+std::shared_ptr<Worker> standalone(const RunSettings& settings,
+                                   std::function<void(nb::bytes, bool)> on_event) {
+  const nb::gil_scoped_release unlocked;
+  return share(Worker::standalone(
+      settings, [on_event = std::move(on_event)](std::string_view line, bool recorded) {
+        const nb::gil_scoped_acquire lock;
+        on_event(nb::bytes(line.data(), line.size()), recorded);
+      }));
 }
 
 /// In C, because a handler in Python would not run while the worker waits to join.
@@ -63,19 +75,21 @@ void bind_worker(nb::module_& module) {
   nb::class_<Worker>(module, "Worker")
       .def_static(
           "from_agent", [] { return share(Worker::from_agent()); }, WithoutGil())
-      .def_static(
-          "standalone",
-          [](const std::filesystem::path& directory, Worker::EventHandler on_event) {
-            return share(Worker::standalone(directory, std::move(on_event)));
-          },
-          WithoutGil())
+      .def_static("standalone", &standalone)
       .def_prop_ro("seed", &Worker::seed)
+      .def_prop_ro("slot", &Worker::slot)
+      .def_prop_ro("networked", &Worker::networked)
+      .def_prop_ro("scratch", &Worker::scratch)
       .def_prop_ro("calls", &Worker::calls)
       .def_prop_ro("threads", &Worker::threads)
       .def_prop_ro("can_save_on_fault", &Worker::can_save_on_fault)
       .def(
           "set_environment",
           [](Worker& worker, const RawFields& fields) { worker.set_environment(from_raw(fields)); })
+      .def("set_transport",
+           [](Worker& worker, nb::object transport) {
+             worker.set_transport(std::make_unique<PythonTransport>(std::move(transport)));
+           })
       .def("threads_for", &Worker::threads_for)
       .def("want_monitor", &Worker::want_monitor, WithoutGil())
       .def_prop_ro("is_monitor", &Worker::is_monitor)
@@ -88,6 +102,7 @@ void bind_worker(nb::module_& module) {
             worker.export_tensors(name, from_raw(snapshot));
           },
           WithoutGil())
+      .def("export_file", &Worker::export_file, WithoutGil())
       .def("settle", &Worker::settle, WithoutGil())
       .def("finish", &Worker::finish, WithoutGil())
       .def(

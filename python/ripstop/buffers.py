@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ripstop import devices
 from ripstop.tensors import is_dense, storable
 from ripstop.weights import plain_name
 
@@ -29,7 +30,9 @@ class Slot:
         elif current is not None and _fits(target := storable(current), storable(value), current):
             target.copy_(storable(value))
         else:
-            self.module._buffers[self.key] = value.detach().clone()
+            neighbour = next(self.module.parameters(), None) if current is None else current
+            device = devices.current() if neighbour is None else neighbour.device
+            self.module._buffers[self.key] = value.detach().to(device, copy=True)
 
 
 def _fits(target: Tensor, value: Tensor, buffer: Tensor) -> bool:

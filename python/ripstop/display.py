@@ -14,7 +14,11 @@ from ripstop import _core
 from ripstop.progress import Bar, Lines, counted
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CAUSES = {"signal": "left after SIGTERM", "scale": "left to scale the job down"}
+_CAUSES = {
+    "signal": "left after SIGTERM",
+    "scale": "left to scale the job down",
+    "ahead": "was replaced, because the job has gone back to before its call",
+}
 
 
 def plain(text: str) -> str:
@@ -35,7 +39,12 @@ def _has_tensorboard() -> bool:
 class Display:
     """A closed pipe or terminal never disturbs the job. Any thread may call the methods."""
 
-    def __init__(self, directory: Path, *, shares_process: bool) -> None:
+    def __init__(
+        self, directory: Path, *, shares_process: bool, quiet_as: str | None = None
+    ) -> None:
+        """With `quiet_as`, it shows only that host's own events until the host takes over."""
+        self._quiet_as = quiet_as
+        self._networked = False
         self._directory = directory
         self._shares_process = shares_process
         self._lock = threading.RLock()
@@ -43,12 +52,17 @@ class Display:
         self._progress = Bar(shares_process=shares_process) if terminal else Lines(self.say)
         self._tensorboard = _core.TensorBoardLog(directory) if _has_tensorboard() else None
 
-    def event(self, line: str | bytes) -> None:
+    def event(self, line: str | bytes, recorded: bool = True) -> None:
         line = line.encode() if isinstance(line, str) else line
         event = json.loads(line.decode(errors="replace"))
         with self._lock, suppress(OSError, ValueError):
-            if self._tensorboard and (warning := self._tensorboard.take(line)):
+            if recorded and self._tensorboard and (warning := self._tensorboard.take(line)):
                 self.say(f"warning: {warning.decode(errors='replace')}")
+            self._networked |= "address" in event or "seen_by" in event
+            if event["event"] == "takeover" and event["host"] == self._quiet_as:
+                self._quiet_as = None
+            if self._quiet_as is not None and "seen_by" not in event:
+                return
             if event["event"] == "step":
                 self._progress.step(event)
             elif (text := self._describe(event)) is not None:
@@ -64,10 +78,20 @@ class Display:
                 return f"no worker holds the state; rolling back to step {event['step']}"
             case "join" if not self._shares_process:
                 now = counted(event["workers"], "worker")
-                return f"worker {event['worker']} (pid {event['pid']}) joined; {now}"
+                return f"{self._worker(event)} joined; {now}"
             case "leave" if event["cause"] != "finished" and not self._shares_process:
                 what = event.get("message") or _CAUSES[event["cause"]]
-                return f"worker {event['worker']} (pid {event['pid']}) {what}"
+                return f"{self._worker(event)} {what}"
+            case "host_join":
+                return f"host {event['host']} is in the job, at {event['address']}"
+            case "host_leave":
+                return f"host {event['host']} ({event['address']}) {event['message']}"
+            case "takeover":
+                return f"host {event['host']} has taken over as coordinator at step {event['step']}"
+            case "pause":
+                return f"paused: {event['message']}."
+            case "continue":
+                return f"going on: {event['message']}."
             case "eval" if event["metrics"]:
                 means = (
                     f"{n} {'nan' if v is None else f'{v:.4g}'}" for n, v in event["metrics"].items()
@@ -79,6 +103,10 @@ class Display:
                 return f"warning: {event['message']}"
         return None
 
+    def _worker(self, event: dict[str, Any]) -> str:
+        where = f" on {event['host']}" if self._networked else ""
+        return f"worker {event['worker']} (pid {event['pid']}{where})"
+
     def output(self, lines: bytes, is_error_stream: bool) -> None:
         """Shows a worker's output."""
         stream = sys.stderr if is_error_stream else sys.stdout
@@ -89,10 +117,10 @@ class Display:
 
     def outcome(self, outcome: _core.Outcome) -> None:
         self.close()
-        if outcome.kind == _core.OutcomeKind.FINISHED:
-            self.say(f"finished; the results are in {self._directory}")
-        else:
+        if outcome.kind != _core.OutcomeKind.FINISHED:
             self.say(outcome.message)
+        elif self._quiet_as is None:
+            self.say(f"finished; the results are in {self._directory}")
 
     def say(self, text: str) -> None:
         line = f"ripstop: {plain(text)}\n"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ripstop import _core, randomness
+from ripstop import _core, devices, randomness
 from ripstop.buffers import CommittedBuffers
 from ripstop.errors import UsageError
 from ripstop.loader import Loader
@@ -33,7 +33,13 @@ class Rows(NamedTuple):
 
 
 def evaluate(
-    core: _core.Job, model: nn.Module, loader: Loader, fn: Evaluator, *, gather: bool
+    core: _core.Job,
+    model: nn.Module,
+    loader: Loader,
+    fn: Evaluator,
+    *,
+    gather: bool,
+    device: torch.device,
 ) -> dict[str, Any]:
     """Runs this worker's batches, or shards, of the evaluation that `core` has begun."""
     buffers = CommittedBuffers(model)
@@ -48,7 +54,7 @@ def evaluate(
                 if loaded.samples:
                     seed = (batch.compute_seed + order.step_in_epoch) % randomness.SEED_LIMIT
                     randomness.reseed(seed)
-                    share.add(fn(loaded.data), loaded.samples)
+                    share.add(fn(devices.move(loaded.data, device)), loaded.samples)
                     buffers.reset()
                 order = loaded.following
             share.submit(core, streamed=loader.source.streamed)
@@ -98,7 +104,7 @@ def _per_sample(name: str, value: Any, samples: int) -> Tensor:
             f"with gather=True, {name!r} needs a row for each of the batch's {samples} samples, "
             f"but has the shape {list(tensor.shape)}."
         )
-    return tensor.clone()
+    return tensor.to("cpu", copy=True)
 
 
 def _joined(name: str, parts: list[Tensor]) -> Tensor:

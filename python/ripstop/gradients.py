@@ -34,7 +34,8 @@ class Gradients:
         wanted = (dtype, parameter.shape, parameter.stride())
         if total is not None and (total.dtype, total.shape, total.stride()) == wanted:
             return total
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+        # On the host, where pages cost nothing until they are used.
+        return torch.empty_like(parameter, dtype=dtype, device="cpu", requires_grad=False)
 
     def clear(self) -> None:
         # Frozen parameters too: an optimizer would go on applying their last gradient.

@@ -6,11 +6,10 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ripstop import _core, data, evaluation, randomness, session
+from ripstop import _core, data, devices, evaluation, randomness, session
 from ripstop.errors import UsageError, whole_number
 from ripstop.gradients import Gradients
 from ripstop.loader import Loader
@@ -62,6 +61,8 @@ class Job:
         seed: Of the sample order and of all randomness in the loop. The default is that of
             `ripstop.seed`, else that of `ripstop run --seed`.
         checkpoint_every: Steps between checkpoints, in place of one at each epoch's end.
+        exact: False gives up equal bits, for the fastest kernels, the back end's own all-reduce
+            between GPUs, and hosts that differ in PyTorch build or hardware.
 
     Attributes:
         device: Where the model and the batches are.
@@ -76,9 +77,10 @@ class Job:
         state: Mapping[str, Stateful] | None = None,
         seed: int | None = None,
         checkpoint_every: int | None = None,
+        exact: bool = True,
     ) -> None:
         models = listed("model", model, nn.Module)
-        self.device = torch.device("cpu")
+        self._exact = bool(exact)
         self._engines = engines if callable(engines) else whole_number("engines", engines, least=1)
         self._seed = randomness.script_seed()
         if seed is not None:
@@ -91,6 +93,9 @@ class Job:
             listed("optimizer", optimizer, Optimizer),
             state or {},
         )
+        # Modules that go wherever the model does.
+        self._companions = [item for item in (state or {}).values() if isinstance(item, nn.Module)]
+        self._place_model()
         self._carried.capture()  # What cannot be carried is refused now, not at a checkpoint.
         self._carried.release()
         # The text that goes on record when a call ends, and that of a call which was skipped.
@@ -98,6 +103,9 @@ class Job:
         self._recorded_result = ""
         self._last_stream: object = None
         self._start_from(_core.Place(0, 0, 0, ""))
+
+    def _place_model(self) -> None:
+        self.device = devices.place(self._carried.model, self._carried.optimizers, self._companions)
 
     def _start_from(self, place: _core.Place) -> None:
         """Leaves the present run, if any. The next call joins one, and goes on from `place`."""
@@ -130,16 +138,20 @@ class Job:
         # In a notebook, a job goes on in a new run after an interrupt or an exception.
         current = session.current()
         if self._core is None or self._session is not current:
+            self._place_model()  # It may have come from another process.
             options = _core.JobOptions(
                 engines=self._engines_in(0),
                 seed=current.worker.seed if self._seed is None else self._seed,
                 checkpoint_every=self._checkpoint_every,
                 place=self._where(),
                 device=str(self.device),
+                exact=self._exact,
             )
             if callable(self._engines):  # Any number of workers may come to share the cores.
                 current.worker.threads_for(_core.MAX_WORKERS)
             self._session, self._core = current, _core.Job(current.worker, self._carried, options)
+        parameters = self._carried.parameters().values()
+        current.state_environment(devices.configure(parameters, exact=self._exact))
         current.apply_threads()
         return current, self._core
 
@@ -219,9 +231,12 @@ class Job:
 
     def _run(self, call: _Call) -> Generator[Step, None, None]:
         current, core = self._begin_call()
-        loop = Loop(current, core, self._carried, self._gradients, call.loader)
+        loop = Loop(
+            current, core, self._carried, self._gradients, call.loader, self.device, self._exact
+        )
         with current.training(self), closing(call.loader), _compiling_by_shape():
             core.begin_steps(self._options_for(call))
+            current.apply_threads()  # The job's may not be this host's own choice.
             self._recorded_result = core.result()
             try:
                 while (plan := self._next_step(core)) is not None:
@@ -239,6 +254,8 @@ class Job:
     def _next_step(self, core: _core.Job) -> _core.Step | None:
         core.set_result(self._result())
         plan = core.next_step()
+        if plan is None:  # The call may have ended while this worker was cut off.
+            self._recorded_result = self._recorded_result or core.result()
         self._carried.release()
         return plan
 
@@ -275,7 +292,10 @@ class Job:
         with current.passing(), closing(loader), _compiling_by_shape():
             options = loader.source.options(self._engines_in(0), fingerprint=not current.in_loop)
             core.begin_evaluation(options, bool(gather))
-            return evaluation.evaluate(core, self._carried.model, loader, fn, gather=gather)
+            current.apply_threads()
+            return evaluation.evaluate(
+                core, self._carried.model, loader, fn, gather=gather, device=self.device
+            )
 
     # For the session
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -36,8 +36,8 @@ class Monitor:
 
 @dataclass
 class _Progress:
-    offset: int = 0
-    """In events.jsonl."""
+    time: float = 0
+    """Of the last step or evaluation read. It is the same in the log of every host."""
     next_step: int = 0
     evaluations_read: int = 0
     """Since the last step in the log."""
@@ -53,7 +53,15 @@ class Follower:
     Its record in the run folder says how far they have come, and holds their state.
     """
 
-    def __init__(self, monitors: Sequence[Monitor], directory: Path, call: int) -> None:
+    def __init__(
+        self,
+        monitors: Sequence[Monitor],
+        directory: Path,
+        call: int,
+        on_save: Callable[[Path], None] = lambda _: None,
+    ) -> None:
+        self._on_save = on_save
+        self._offset = 0
         self._monitors = monitors
         self._log = directory / "events.jsonl"
         self._call = call
@@ -80,18 +88,19 @@ class Follower:
         states = [m.state_dict() if isinstance(m, Stateful) else None for m in self._monitors]
         text = values.encode_inline(states, "a monitor's state")
         _replace_text(self._record, f"{json.dumps(asdict(self._progress))}\n{text}")
+        self._on_save(self._record)
 
     def poll(self) -> None:
         """Passes on what has been logged since the last time."""
         if not self._log.exists():
             return
         with self._log.open("rb") as log:
-            log.seek(self._progress.offset)
+            log.seek(self._offset)
             for line in log:
                 if not line.endswith(b"\n"):
                     return
                 self._take(line)
-                self._progress.offset += len(line)
+                self._offset += len(line)
 
     def _take(self, line: bytes) -> None:
         try:
@@ -99,7 +108,9 @@ class Follower:
         except ValueError:
             return
         kind, progress = event.get("event"), self._progress
-        self.job_ended = kind in ("done", "stop", "fail")
+        self.job_ended = kind in ("done", "stop", "fail") and not event.get("host_only")
+        if event.get("time", 0) <= progress.time:
+            return
         if kind == "checkpoint" and progress.began:
             with suppress(OSError):  # A full disk must not end the job, which has warned of it.
                 self.save()
@@ -112,7 +123,7 @@ class Follower:
                 (monitor.on_step if kind == "step" else monitor.on_eval)(event)
             progress.next_step = event["step"] + (kind == "step")
             progress.evaluations_given = read
-        progress.evaluations_read = read
+        progress.evaluations_read, progress.time = read, event["time"]
 
     def _begin(self) -> None:
         for monitor in () if self._progress.began else self._monitors:

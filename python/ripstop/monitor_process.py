@@ -9,8 +9,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ripstop import randomness, runs, session
+from ripstop import randomness, session
 from ripstop.errors import Dismissed
+from ripstop.launchers import torchrun
 from ripstop.monitor import Follower, Monitor
 
 _POLL_S = 0.02
@@ -78,8 +79,21 @@ class _InWorker(Monitoring):
 
     def finish(self, steps_done: int) -> None:
         self._trained.touch()
+        session.current().spread_file(self._trained)
         while self._follower.recorded_end() != steps_done:
             self._worker.want_monitor()
+            time.sleep(_POLL_S)
+        self._follower.load()
+
+
+class _BesideRankZero(Monitoring):
+    """Under torchrun the monitors run in the first process."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+
+    def finish(self, steps_done: int) -> None:
+        while self._follower.recorded_end() != steps_done:
             time.sleep(_POLL_S)
         self._follower.load()
 
@@ -89,8 +103,8 @@ def for_next_call(monitors: Sequence[Monitor]) -> Monitoring:
         return Monitoring()
     current = session.current()
     call = current.worker.calls
-    follower = Follower(monitors, current.directory, call)
+    follower = Follower(monitors, current.directory, call, current.spread_file)
     if not session.under_agent():
-        return InProcess(follower)
-    trained = runs.scratch_file(f"trained-{call}")
+        return (_BesideRankZero if torchrun.rank() else InProcess)(follower)
+    trained = current.scratch_file(f"trained-{call}")
     return (_InMonitorProcess if current.worker.is_monitor else _InWorker)(follower, trained)

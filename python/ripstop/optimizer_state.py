@@ -51,4 +51,16 @@ def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], saved: dict[
     # scalars beside a bfloat16 parameter.
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
         for name in index_of.keys() & saved["state"].keys():
-            optimizer.state[parameters[name]] = saved["state"][name]
+            parameter = parameters[name]
+            optimizer.state[parameter] = _placed(saved["state"][name], optimizer.state[parameter])
+
+
+def _placed(saved: Any, loaded: Any) -> Any:
+    """`saved`, on the devices that torch has chosen for `loaded`."""
+    if isinstance(saved, Tensor):
+        return saved.to(loaded.device)
+    if isinstance(saved, dict):
+        saved.update({key: _placed(item, loaded[key]) for key, item in saved.items()})
+    elif isinstance(saved, list):
+        saved[:] = map(_placed, saved, loaded)
+    return saved

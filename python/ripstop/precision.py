@@ -23,11 +23,16 @@ class Precision:
         one_of("precision", name, tuple(_DTYPES))
         self._name = name
         self.scales = name == "fp16"
-        self._scaler = torch.amp.GradScaler("cpu", enabled=self.scales)
+        self.use_device("cpu")
+
+    def use_device(self, kind: str) -> None:
+        """Before training."""
+        self._kind = kind
+        self._scaler = torch.amp.GradScaler(kind, enabled=self.scales)
 
     def autocast(self) -> AbstractContextManager[object]:
         dtype = _DTYPES[self._name]
-        return nullcontext() if dtype is None else torch.autocast("cpu", dtype)
+        return nullcontext() if dtype is None else torch.autocast(self._kind, dtype)
 
     def loss_scale(self) -> float | None:
         return self._scaler.get_scale() if self.scales else None
@@ -35,7 +40,9 @@ class Precision:
     def unscale(self, optimizers: Sequence[Optimizer]) -> None:
         """Each must have a gradient."""
         if self.scales:
-            self._scaler.scale(torch.zeros(()))  # It sets itself up on first use.
+            self._scaler.scale(
+                torch.zeros((), device=self._kind)
+            )  # It sets itself up on first use.
             for optimizer in optimizers:
                 self._scaler.unscale_(optimizer)
 

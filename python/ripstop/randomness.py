@@ -1,7 +1,8 @@
-"""The three random number generators that a script may draw from."""
+"""The random number generators that a script may draw from."""
 
+import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +13,8 @@ from ripstop.errors import whole_number
 SEED_LIMIT = 2**64
 
 _script_seed: int | None = None
+_on_devices: list[torch.Generator] = []
+os.register_at_fork(after_in_child=_on_devices.clear)  # A loader process cannot use a GPU.
 
 
 def seed(value: int) -> None:
@@ -35,9 +38,16 @@ def seed_process(value: int) -> None:
     random.seed(value)
 
 
+def use_generators(generators: Sequence[torch.Generator]) -> None:
+    """Has `reseed` and `preserved` include these, of the devices that the model is on."""
+    _on_devices[:] = generators
+
+
 def reseed(value: int) -> None:
     """Cheap enough for every micro-batch: torch.manual_seed would take 100 times as long."""
     torch.default_generator.manual_seed(value)
+    for index, generator in enumerate(_on_devices, 1):
+        generator.manual_seed((value + index) % SEED_LIMIT)
     # The halves are swapped, or NumPy and `random` would give the same numbers.
     np.random.seed([value >> 32, value & 0xFFFFFFFF])
     random.seed(value)
@@ -46,10 +56,12 @@ def reseed(value: int) -> None:
 @contextmanager
 def preserved() -> Iterator[None]:
     """Leaves the generators as it found them."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    generators = [torch.default_generator, *_on_devices]
+    states = [g.get_state() for g in generators], np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
+        for generator, state in zip(generators, states[0], strict=True):
+            generator.set_state(state)
         np.random.set_state(states[1])
         random.setstate(states[2])

@@ -3,11 +3,8 @@
 import itertools
 import os
 import re
-import shutil
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ripstop.errors import StorageError
@@ -15,29 +12,11 @@ from ripstop.errors import StorageError
 STOPPED_STATUS = 3
 """The exit status after `ripstop stop`. Zero would claim that the job had finished."""
 
-
 DIRECTORY_VARIABLE = "RIPSTOP_RUN_DIR"
-SCRATCH_VARIABLE = "RIPSTOP_SCRATCH_DIR"
+DEVICES_VARIABLE = "RIPSTOP_DEVICES"
+TOKEN_VARIABLE = "RIPSTOP_TOKEN"
 
 _claimed: set[Path] = set()
-
-
-@contextmanager
-def announcing(directory: Path) -> Iterator[None]:
-    """Tells the workers their run folder, and a place in it for files of this launch alone."""
-    scratch = directory.absolute() / f"scratch-{time.time_ns()}"
-    os.environ.update({DIRECTORY_VARIABLE: str(scratch.parent), SCRATCH_VARIABLE: str(scratch)})
-    try:
-        yield
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def scratch_file(name: str) -> Path:
-    """For a worker of `ripstop run`."""
-    folder = Path(os.environ[SCRATCH_VARIABLE])
-    folder.mkdir(exist_ok=True)
-    return folder / name
 
 
 def claim_own_folder() -> Path:

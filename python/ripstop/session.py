@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ripstop import _core
+from ripstop.connection import Connections
+from ripstop.launchers import torchrun
 from ripstop.tensors import Outgoing
+from ripstop.transport import Transport
 from ripstop.weights import tensors_of
 
 if TYPE_CHECKING:
@@ -40,12 +44,17 @@ def under_agent() -> bool:
     return type(_current) is Session
 
 
+def has_peers() -> bool:
+    """Whether other processes may be running this script too."""
+    return under_agent() or torchrun.started_this()
+
+
 def is_leader() -> bool:
     """True on one live worker, and never on one that is catching up.
 
     Use it for what should happen once, such as printing, and never for what changes the state.
     """
-    return _current is None or _current.leads()
+    return torchrun.rank() == 0 if _current is None else _current.leads()
 
 
 class Session:
@@ -56,7 +65,22 @@ class Session:
         self._pid = os.getpid()
         self._job: Job | None = None  # The last that trained.
         self._in_pass = False
-        worker.set_environment(_environment())
+        self.connections = Connections()
+        worker.set_transport(Transport(self.connections))
+
+    def state_environment(self, device_kind: str) -> None:
+        self.worker.set_environment([*_environment(), ("device", device_kind)])
+
+    def scratch_file(self, name: str) -> Path:
+        """A place in the run folder for a file of this launch alone."""
+        folder = self.directory / self.worker.scratch
+        folder.mkdir(exist_ok=True)
+        return folder / name
+
+    def spread_file(self, path: Path) -> None:
+        """Copies a text file of the run folder to the other hosts' folders, in the background."""
+        if self.worker.networked:
+            self.worker.export_file(str(path.relative_to(self.directory)), path.read_text())
 
     def apply_threads(self) -> None:
         """Not before the first call: the set-up must round alike on first and later workers."""
@@ -120,6 +144,7 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+@functools.cache
 def _environment() -> list[tuple[str, str]]:
     vendor = re.search(
         r"^(?:vendor_id|CPU implementer)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE

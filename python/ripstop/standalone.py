@@ -1,4 +1,4 @@
-"""The session of plain `python train.py` or a notebook, whose only worker is this process."""
+"""The session of plain `python train.py`, a notebook or torchrun: a host that is its own worker."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ripstop import _core
+from ripstop import _core, devices
 from ripstop.display import Display
 from ripstop.errors import Dismissed, JobFailed, MismatchError
+from ripstop.launchers import torchrun
 from ripstop.runs import STOPPED_STATUS, claim_own_folder, release_own_folder
 from ripstop.session import Session
 
@@ -27,14 +28,21 @@ class StandaloneSession(Session):
     """Exceptions reach the script as they are. The run ends with the first, or with the process."""
 
     def __init__(self) -> None:
-        directory = self._folder = claim_own_folder()
-        self._display = Display(directory, shares_process=True)
+        settings = _core.RunSettings()
+        if torchrun.started_this():
+            torchrun.configure(settings)
+        else:
+            settings.directory = claim_own_folder()
+            settings.rules.evict_after = None
+        directory = self._folder = settings.directory
+        quiet_as = settings.network.name if torchrun.rank() else None
+        self._display = Display(directory, shares_process=True, quiet_as=quiet_as)
         self._over = False
         self._left_loop = False
         self._signal: signal.Signals | None = None
         self._seen_exception = _last_unhandled_exception()
         try:
-            super().__init__(_core.Worker.standalone(directory, self._display.event), directory)
+            super().__init__(_core.Worker.standalone(settings, self._display.event), directory)
         except BaseException:
             release_own_folder(directory)
             raise
@@ -49,7 +57,7 @@ class StandaloneSession(Session):
         return self._over
 
     def leads(self) -> bool:
-        return self.in_own_process()
+        return super().leads() if self.worker.networked else self.in_own_process()
 
     @contextmanager
     def training(self, job: Job) -> Iterator[None]:
@@ -61,6 +69,7 @@ class StandaloneSession(Session):
         except GeneratorExit:
             self._left_loop = True
             if self._in_pass:
+                atexit.register(self._advise)
                 self._abandon("the inner loop did not reach its end")
             raise
         except BaseException as error:
@@ -83,6 +92,8 @@ class StandaloneSession(Session):
     def note_exception(self, error: BaseException) -> None:
         if self._over:
             return
+        if advice := devices.advice_for(error):
+            error.add_note(advice)
         kind = _core.FaultKind.MISMATCH if isinstance(error, MismatchError) else None
         summary = str(error) if kind else f"{type(error).__name__}: {error}"
         self._abandon(summary, kind, quiet=isinstance(error, JobFailed))
@@ -104,6 +115,11 @@ class StandaloneSession(Session):
         self._display.close()
         if outcome is not None and not quiet:
             self._display.outcome(outcome)
+
+    def _advise(self) -> None:
+        """An exception in the script's own inner loop is seen only once it has ended the script."""
+        if advice := devices.advice_for(_last_unhandled_exception()):
+            self._display.say(advice)
 
     def _at_exit(self) -> None:
         if not self.in_own_process():

@@ -75,6 +75,9 @@ def describe(directory: Path, status: _Status) -> str:
     lines = [f"{directory}: {', '.join(facts)}"]
     if status.get("message"):
         lines.append(status["message"])
+    for host in (host for host in status["hosts"] if host["address"]):
+        role = ", coordinator" if host["coordinator"] else ""
+        lines.append(f"host {_name(host['host'])} at {host['address']}{role}")
     if status["target_workers"] is not None:
         lines.append(f"{len(status['workers'])} of {counted(status['target_workers'], 'worker')}")
         lines += _table(status["workers"])
@@ -96,7 +99,7 @@ def _ask(directory: Path) -> _Status:
 
 
 def _follow(directory: Path, interval_s: float) -> Iterator[_Status]:
-    while (status := _ask(directory))["state"] == "running":
+    while (status := _ask(directory))["state"] in ("running", "paused"):
         yield status
         time.sleep(interval_s)
     yield status

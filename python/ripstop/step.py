@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
+import torch
 from torch import Tensor
 
-from ripstop import _core, randomness
+from ripstop import _core, devices, randomness
 from ripstop.boundary import BoundaryMark
 from ripstop.buffers import CommittedBuffers
+from ripstop.device_sums import DeviceSums
 from ripstop.errors import RipstopError, UsageError
 from ripstop.gradients import Gradients
 from ripstop.loader import Loader
@@ -29,6 +31,8 @@ class Loop:
     state: CarriedState
     gradients: Gradients
     loader: Loader
+    device: torch.device
+    exact: bool
 
 
 @dataclass
@@ -67,6 +71,7 @@ class Step:
         self._mark = BoundaryMark(loop.state)
         self._buffers: CommittedBuffers | None = None  # During a pass.
         self._body: _Body | None = None
+        self._sums: DeviceSums | None = None
         self._means: dict[str, tuple[float, float]] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -75,7 +80,10 @@ class Step:
         if core.step_index() > self.index + 1:
             raise UsageError(f"step {self.index} has ended.")
         with loop.session.passing():
-            core.begin_gradient(gradients.begin(list(loop.state.parameters().values())))
+            parameters = list(loop.state.parameters().values())
+            if self._plan.on_devices:
+                self._sums = DeviceSums(parameters, loop.session.connections, exact=loop.exact)
+            core.begin_gradient(gradients.begin(parameters), self._sums)
             self._mark.begin_pass()
             buffers = self._buffers = CommittedBuffers(loop.state.model)
             gradients.clear()
@@ -86,19 +94,23 @@ class Step:
                 if loaded.samples:
                     randomness.reseed(batch.compute_seed)
                     self._body = body
-                    yield loaded.data
+                    yield devices.move(loaded.data, loop.device)
                     self._body = None
-                self._submit(body, Outgoing(buffers.current() if batch.engine == 0 else {}))
+                own_buffers = Outgoing(buffers.current() if batch.engine == 0 else {})
+                self._submit(batch.engine, body, own_buffers)
                 gradients.clear()
                 buffers.reset()
             self._buffers = None
             buffers.commit(borrow(core.tensors()))
-            gradients.assign(core)
+            if self._sums is None:
+                gradients.assign(core)
+            else:
+                self._sums.assign(core.gradient_weight())
             self._means = {name: (mean, weight) for name, mean, weight in core.metrics()}
             self._plan = core.step()
             randomness.reseed(self._plan.update_seed)
 
-    def _submit(self, body: _Body, buffers: Outgoing) -> None:
+    def _submit(self, engine: int, body: _Body, buffers: Outgoing) -> None:
         gradients = self._loop.gradients
         weight = body.loaded.samples if body.weight is None else body.weight
         metrics = [(name, value, weight) for name, value in body.records.items()]
@@ -114,9 +126,10 @@ class Step:
             shard = _core.ShardProgress(
                 following.position if following else "", samples, not following
             )
-        self._loop.core.submit(
-            weight, gradients.collect(), metrics, buffers.raw, shard, body.loading_s
-        )
+        if self._sums is not None:
+            self._sums.add(engine, weight)
+        raw = gradients.collect() if self._sums is None else []
+        self._loop.core.submit(weight, raw, metrics, buffers.raw, shard, body.loading_s)
 
     def backward(
         self,

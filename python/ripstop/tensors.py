@@ -40,12 +40,12 @@ def storable(tensor: Tensor) -> Tensor:
 
 
 def packed(name: str, tensor: Tensor) -> Tensor:
-    """The tensor as plain row-major memory. It is copied only if it has to be."""
-    if not tensor.is_cpu:
-        raise UsageError(f"{name} is on {tensor.device}, but Ripstop trains on CPUs. Use .cpu().")
+    """The tensor as plain row-major memory of the host. It is copied only if it has to be."""
+    if tensor.is_meta:
+        raise UsageError(f"{name} is on the meta device, so it has no values. Load them first.")
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    tensor = storable(tensor.resolve_conj().resolve_neg()).contiguous()
+    tensor = storable(tensor.resolve_conj().resolve_neg()).cpu().contiguous()
     if tensor.dtype not in DTYPE_NAMES:
         raise UsageError(f"{name} has the type {tensor.dtype}, which cannot be stored. Convert it.")
     return tensor

@@ -36,7 +36,7 @@ class Trainer:
     `loss_fn`, a mapping's "labels" go to that instead of to the model.
 
     Args:
-        model, optimizer, engines, state, seed, checkpoint_every: As for `Job`.
+        model, optimizer, engines, state, seed, checkpoint_every, exact: As for `Job`.
         scheduler: One or a list, stepped after each `scheduler_interval`. ReduceLROnPlateau is
             stepped after each validation, with the loss, or in its "max" mode with the accuracy.
         clip_norm: The limit for the norm of the whole batch's gradient, for each optimizer.
@@ -80,6 +80,7 @@ class Trainer:
         state: Mapping[str, Stateful] | None = None,
         seed: int | None = None,
         checkpoint_every: int | None = None,
+        exact: bool = True,
     ) -> None:
         if isinstance(model, list | tuple) and step_fn is None:
             raise UsageError("a list of models needs a step_fn that says how they work together.")
@@ -105,7 +106,10 @@ class Trainer:
             state={**(state or {}), **self._own_state()},
             seed=seed,
             checkpoint_every=checkpoint_every,
+            exact=exact,
         )
+        self._precision.use_device(self.job.device.type)
+        self.job._companions += [loss_fn] if isinstance(loss_fn, nn.Module) else []
         self.job._result = lambda: history.text
         self._update = Update(self.job._carried.optimizers, clip_norm, self._precision)
 
@@ -182,7 +186,7 @@ class Trainer:
         size = (batch_size or 8) if eval_batch_size is None else eval_batch_size
         loading["batch_size"] = whole_number("eval_batch_size", size, least=1)
         self._check_validation(val_set, eval_every, loading)
-        if workers is not None and not session.under_agent():
+        if workers is not None and not session.has_peers():
             from ripstop import driver
 
             arguments = {"train_set": train_set, "val_set": val_set, "eval_every": eval_every}
@@ -305,7 +309,7 @@ class Trainer:
         value = self._best_by.value_in(validation)
         if self._best_by.beats(value, self.best.value if self.best else None):
             tensors = tensors_of(self.job._carried.model.state_dict())
-            weights = {name: tensor.clone() for name, tensor in tensors.items()}
+            weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             self._history.best = Best(step.epoch, step.index, value, weights)
             self._export_best()
 

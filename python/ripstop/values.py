@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ripstop import devices
 from ripstop.errors import UsageError
 from ripstop.tensors import Outgoing, borrow, is_dense, memory_at
 
@@ -97,7 +98,8 @@ class _Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
         if isinstance(value, Tensor):
-            return self._tensor(value, path)
+            tensor = self._tensor(value, path)
+            return tensor if value.is_cpu else {"on_device": tensor}
         if kind is list:
             return self._items(value, path)
         if kind in _MAPPINGS.values():
@@ -137,7 +139,7 @@ class _Encoder:
         tensor = tensor.detach()
         if tensor.is_sparse:
             # Left uncoalesced, because the order of its entries decides later roundings.
-            parts = self._items([tensor._indices(), tensor._values()], path)
+            parts = self._items([tensor._indices().cpu(), tensor._values().cpu()], path)
             return {"sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
         while path in self._tensors:
             path += "'"
@@ -159,6 +161,8 @@ def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor]) -> Any:
             return torch.sparse_coo_tensor(
                 indices, entries, shape, is_coalesced=coalesced, check_invariants=True
             )
+        case "on_device":
+            return content.to(devices.current())
         case "array":
             return content.numpy()
         case "scalar":

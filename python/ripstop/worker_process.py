@@ -40,7 +40,7 @@ def _preload() -> None:
 
 
 def _work(prepare: Callable[[Path], None]) -> None:
-    from ripstop import randomness, session
+    from ripstop import devices, randomness, session
 
     worker = _core.Worker.from_agent()
     assert worker is not None
@@ -51,6 +51,7 @@ def _work(prepare: Callable[[Path], None]) -> None:
     session.begin(membership)
     randomness.seed_process(worker.seed)
     try:
+        devices.assign(worker.slot)
         prepare(Path(sys.argv[1]).resolve())
         _run_script()
         if membership.in_own_process():
@@ -79,6 +80,10 @@ def _run_script() -> None:
 
 
 def _describe(error: BaseException) -> tuple[_core.FaultKind, str, str]:
+    from ripstop.devices import advice_for
+
+    if advice := advice_for(error):
+        error.add_note(advice)
     if isinstance(error, MismatchError):
         return _core.FaultKind.MISMATCH, str(error), ""
     if isinstance(error, SystemExit):
@@ -86,6 +91,6 @@ def _describe(error: BaseException) -> tuple[_core.FaultKind, str, str]:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    summary = f"{type(error).__name__}: {error}".splitlines()[0] + (f" {advice}" if advice else "")
     details = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return _core.FaultKind.EXCEPTION, summary, details

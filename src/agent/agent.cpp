@@ -16,7 +16,7 @@
 #include "agent/output.h"
 #include "agent/process.h"
 #include "base/file_system.h"
-#include "coordinator/server.h"
+#include "cluster/host.h"
 #include "worker/socket_link.h"
 
 namespace ripstop {
@@ -58,11 +58,11 @@ class Agent {
   explicit Agent(const AgentOptions& options)
       : options_(options),
         logs_(options.settings.directory / "logs"),
-        server_(loop_, options.settings,
-                {.spawn = [this](WorkerId worker) { spawn(worker); },
-                 .kill = [this](WorkerId worker, bool at_once) { kill(worker, at_once); },
-                 .event = options.on_event,
-                 .concluded = [this](const Outcome& outcome) { conclude(outcome); }}) {
+        host_(loop_, options.settings,
+              {.spawn = [this](WorkerId worker) { spawn(worker); },
+               .kill = [this](WorkerId worker, bool at_once) { kill(worker, at_once); },
+               .event = options.on_event,
+               .concluded = [this](const Outcome& outcome) { conclude(outcome); }}) {
     make_directories(logs_);
     const auto stop = [this](int signal) { interrupt(signal); };
     watches_ = {loop_.on_signals({SIGINT, SIGTERM}, stop),
@@ -92,7 +92,7 @@ class Agent {
     return spawn_process(
         options_.command,
         {fmt::format("{}={}", kLinkVariable, kLinkFd), fmt::format("RIPSTOP_WORKER={}", id),
-         fmt::format("PYTHONHASHSEED={}", static_cast<std::uint32_t>(server_.seed()))},
+         fmt::format("PYTHONHASHSEED={}", static_cast<std::uint32_t>(host_.seed()))},
         child.plumbing.child);
   }
 
@@ -112,7 +112,7 @@ class Agent {
     Child& child = children_.at(worker);
     child.pid = pid;
     child.plumbing.tie(pid);
-    server_.attach(worker, std::move(child.plumbing.socket), pid);
+    host_.attach(worker, std::move(child.plumbing.socket), pid);
     if (const auto early = unclaimed_.extract(pid)) ended(worker, early.mapped());
   }
 
@@ -161,9 +161,9 @@ class Agent {
       }
       start_fork_server();
     } else {
-      server_.abort({Outcome::Kind::kFailed,
-                     fmt::format("workers cannot be started. The cause is shown above, and in {}.",
-                                 (logs_ / "fork-server.log").string())});
+      host_.abort({Outcome::Kind::kFailed,
+                   fmt::format("workers cannot be started. The cause is shown above, and in {}.",
+                               (logs_ / "fork-server.log").string())});
     }
   }
 
@@ -209,18 +209,18 @@ class Agent {
     if (id == kForkServer) {
       fork_server_ended();
     } else {
-      server_.exited(id, WIFSIGNALED(status) ? WTERMSIG(status) : 0, WEXITSTATUS(status));
+      host_.exited(id, WIFSIGNALED(status) ? WTERMSIG(status) : 0, WEXITSTATUS(status));
     }
   }
 
   void interrupt(int signal) {
     if (signal == SIGINT && result_.signal != 0) {
-      server_.abort({Outcome::Kind::kStopped, "stopped at once by a second signal"});
+      host_.abort({Outcome::Kind::kStopped, "stopped at once by a second signal"});
       for (const auto& [id, child] : children_) kill(id, true);
       return;
     }
     result_.signal = signal;
-    server_.stop(fmt::format("stopped by SIG{}", ::sigabbrev_np(signal)));
+    host_.leave(fmt::format("stopped by SIG{}", ::sigabbrev_np(signal)));
   }
 
   void conclude(const Outcome& outcome) {
@@ -238,7 +238,7 @@ class Agent {
   const AgentOptions& options_;
   std::filesystem::path logs_;
   EventLoop loop_;
-  Server server_;
+  Host host_;
   std::vector<EventLoop::Watch> watches_;
   std::map<WorkerId, Child> children_;
   std::map<int, int> unclaimed_;  // Wait statuses, by pid.

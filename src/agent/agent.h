@@ -16,7 +16,7 @@ struct AgentOptions {
   std::vector<std::string> command;
   bool forks = false;
 
-  std::function<void(std::string_view line)> on_event;
+  Worker::EventHandler on_event;
   std::function<void(std::string_view lines, bool is_error_stream)> on_output;
 };
 

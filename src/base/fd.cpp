@@ -72,4 +72,10 @@ Fd create_memory_file(std::size_t size) {
   return file;
 }
 
+Fd memory_file_of(std::string_view content) {
+  Fd file = create_memory_file(0);
+  if (write_fully(file, bytes_of(content)) < content.size()) check_system(-1, "fill shared memory");
+  return file;
+}
+
 }  // namespace ripstop

@@ -55,6 +55,7 @@ class Mapping {
 /// Creates a zeroed anonymous file. It has no name in any file system, so it cannot leak and is
 /// not bound by the size of /dev/shm. Pages cost memory only once they are touched.
 Fd create_memory_file(std::size_t size);
+Fd memory_file_of(std::string_view content);
 
 inline std::span<const std::byte> bytes_of(std::string_view text) {
   return std::as_bytes(std::span(text));

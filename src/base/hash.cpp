@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <random>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -33,6 +34,12 @@ std::uint64_t fast_hash(std::span<const std::byte> bytes) {
   std::uint64_t hash = bytes.size();
   for (const std::uint64_t lane : lanes) hash = mix(hash) ^ lane;
   return mix(hash);
+}
+
+std::uint64_t random_id() {
+  std::random_device device;
+  // Numbers below 2^53 survive every JSON reader.
+  return std::uniform_int_distribution<std::uint64_t>(1, (std::uint64_t{1} << 53) - 1)(device);
 }
 
 std::string sha256(std::span<const std::byte> bytes) {

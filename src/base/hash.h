@@ -19,6 +19,9 @@ constexpr std::uint64_t mix(std::uint64_t x) {
 /// A hash at memory speed, for comparing the state of workers. It is never stored.
 std::uint64_t fast_hash(std::span<const std::byte> bytes);
 
+/// A number other than 0 that no other process will draw.
+std::uint64_t random_id();
+
 /// SHA-256 in lower-case hexadecimal.
 std::string sha256(std::span<const std::byte> bytes);
 

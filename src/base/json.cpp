@@ -59,6 +59,14 @@ const T& require(const T* found, std::string_view expected) {
   return *found;
 }
 
+json::object parse_with(std::string_view text, const json::parse_options& options) {
+  boost::system::error_code error;
+  json::value value = json::parse(text, error, {}, options);
+  if (error) throw FormatError(fmt::format("invalid JSON ({})", error.message()));
+  object_of(value);
+  return std::move(value.get_object());
+}
+
 }  // namespace
 
 std::string to_text(const json::value& value) {
@@ -70,11 +78,13 @@ std::string to_indented_text(const json::value& value) {
 }
 
 json::object parse_object(std::string_view text) {
-  boost::system::error_code error;
-  json::value value = json::parse(text, error);
-  if (error) throw FormatError(fmt::format("invalid JSON ({})", error.message()));
-  object_of(value);
-  return std::move(value.get_object());
+  return parse_with(text, {});
+}
+
+json::object parse_loose_object(std::string_view text) {
+  json::parse_options options;
+  options.allow_invalid_utf8 = true;
+  return parse_with(text, options);
 }
 
 const json::value& member(const json::value& object, std::string_view key) {

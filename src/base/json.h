@@ -19,6 +19,8 @@ std::string to_indented_text(const json::value& value);
 
 // All of these throw FormatError.
 json::object parse_object(std::string_view text);
+/// The same for text that quotes paths, which need not be UTF-8.
+json::object parse_loose_object(std::string_view text);
 const json::value& member(const json::value& object, std::string_view key);
 const json::object& object_of(const json::value& value);
 const json::array& array_of(const json::value& value);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 namespace ripstop {
 
 /// Joins lambdas into one visitor for std::visit.
@@ -10,5 +12,10 @@ struct Overloaded : Cases... {
 
 template <class... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
+
+template <class... Kinds, class Variant>
+bool is_any(const Variant& variant) {
+  return (std::holds_alternative<Kinds>(variant) || ...);
+}
 
 }  // namespace ripstop

@@ -1,6 +1,5 @@
 #include "checkpoint/background_writer.h"
 
-#include <future>
 #include <memory>
 
 #include "checkpoint/state_file.h"
@@ -45,10 +44,11 @@ void BackgroundWriter::enqueue(std::function<void()> write, Done done) {
   changed_.notify_one();
 }
 
-void BackgroundWriter::save(const Manifest& manifest, Fd content, Done done) {
+void BackgroundWriter::save(const Manifest& manifest, std::map<CheckpointNumber, Fd> files,
+                            Done done) {
   {
     const std::scoped_lock lock(mutex_);
-    unwritten_[manifest.number] = std::move(content);
+    for (auto& [number, content] : files) unwritten_[number] = std::move(content);
   }
   enqueue([this, manifest] { write_checkpoint(manifest); }, std::move(done));
 }
@@ -77,19 +77,19 @@ void BackgroundWriter::write_checkpoint(const Manifest& manifest) {
 void BackgroundWriter::save_as(std::filesystem::path path, Fd content, Done done) {
   const auto mapping = std::make_shared<Mapping>(content, Mapping::Access::kRead);
   enqueue(
-      [this, path = std::move(path), mapping] { disk_.write_atomically(path, mapping->bytes()); },
+      [this, path = std::move(path), mapping] {
+        make_directories(path.parent_path());
+        disk_.write_atomically(path, mapping->bytes());
+      },
       std::move(done));
 }
 
-std::optional<std::string> BackgroundWriter::flush() {
-  const auto result = std::make_shared<std::promise<std::optional<std::string>>>();
-  auto future = result->get_future();
+void BackgroundWriter::flush(Done done) {
   enqueue(
       [this] {
         if (const std::optional<Manifest> manifest = uncommitted_) write_checkpoint(*manifest);
       },
-      [result](std::optional<std::string> error) { result->set_value(std::move(error)); });
-  return future.get();
+      std::move(done));
 }
 
 Fd BackgroundWriter::open(CheckpointNumber number) {

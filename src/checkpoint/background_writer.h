@@ -29,13 +29,13 @@ class BackgroundWriter {
   /// Finishes all writes.
   ~BackgroundWriter();
 
-  /// Saves `manifest`, whose own file is `content`.
-  void save(const Manifest& manifest, Fd content, Done done);
+  /// Saves `manifest`, with those of its files that no earlier checkpoint has brought.
+  void save(const Manifest& manifest, std::map<CheckpointNumber, Fd> files, Done done);
   /// Replaces `path` with `content`.
   void save_as(std::filesystem::path path, Fd content, Done done);
-  /// Tries the newest checkpoint again if it failed, and waits for all writes. Returns why the
-  /// newest checkpoint is not on disk, if it is not.
-  std::optional<std::string> flush();
+  /// Tries the newest checkpoint again if it failed. `done` follows all writes, and learns why that
+  /// checkpoint is not on disk, if it is not.
+  void flush(Done done);
 
   /// A file of the newest checkpoint, from memory or from disk.
   Fd open(CheckpointNumber number);

@@ -138,6 +138,18 @@ std::uint64_t Manifest::step() const {
   return finished.empty() ? 0 : finished.back().cursor.step;
 }
 
+bool Manifest::shares_file(const Manifest& other, CheckpointNumber file) const {
+  using Point = std::optional<std::pair<std::size_t, Cursor>>;
+  const auto point_in = [file](const Manifest& manifest) -> Point {
+    const auto& calls = manifest.finished;
+    const auto call = std::ranges::find(calls, file, &FinishedCall::file);
+    if (call != calls.end()) return std::pair(call - calls.begin(), call->cursor);
+    if (!manifest.open || manifest.open->file != file) return std::nullopt;
+    return std::pair(calls.size(), manifest.open->cursor);
+  };
+  return id == other.id && point_in(*this) && point_in(*this) == point_in(other);
+}
+
 bool Manifest::holds_state() const {
   return open || (!finished.empty() && finished.back().spec.kind == CallKind::kSteps);
 }
@@ -155,6 +167,7 @@ std::string write_manifest(const Manifest& manifest) {
   }
   const json::object body{
       {"number", manifest.number},
+      {"id", manifest.id},
       {"seed", manifest.seed},
       {"threads", manifest.threads},
       {"environment", to_json(manifest.environment)},
@@ -184,6 +197,7 @@ Manifest read_manifest(std::string_view text) {
 
   Manifest manifest;
   manifest.number = small_count_of(member(body, "number"));
+  manifest.id = string_of(member(body, "id"));
   manifest.seed = count_of(member(body, "seed"));
   manifest.threads = small_count_of(member(body, "threads"));
   manifest.environment = fields_from(member(body, "environment"));

@@ -60,6 +60,7 @@ struct FrozenFile {
 
 struct Manifest {
   CheckpointNumber number = 0;
+  std::string id;                  ///< Random, and the same through all of a job's resumes.
   std::uint64_t seed = 0;          ///< What processes are seeded with before the script begins.
   std::uint32_t threads = 0;       ///< Per worker; 0 until decided.
   std::vector<Field> environment;  ///< Software and hardware that decide the bits.
@@ -72,6 +73,8 @@ struct Manifest {
   [[nodiscard]] std::set<CheckpointNumber> files() const;
   /// The step at which a resume from here goes on.
   [[nodiscard]] std::uint64_t step() const;
+  /// Whether both need `file`, for the same point of the same job.
+  [[nodiscard]] bool shares_file(const Manifest& other, CheckpointNumber file) const;
   /// Whether its own file is a training state, not an evaluation's result.
   [[nodiscard]] bool holds_state() const;
 };

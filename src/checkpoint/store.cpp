@@ -63,6 +63,22 @@ void verify_file(const fs::path& path, const FileChecksum& expected) {
 
 }  // namespace
 
+std::string stored_job_id(const fs::path& directory) {
+  std::error_code ignored;
+  if (!fs::is_directory(directory, ignored)) return {};
+  for (const Entry& entry : list(directory)) {
+    if (entry.suffix != kManifestSuffix) continue;
+    try {
+      const Mapping file(open_file(directory / file_name(entry.number, entry.suffix), O_RDONLY),
+                         Mapping::Access::kRead);
+      return read_manifest(text_of(file.bytes())).id;
+    } catch (const Error&) {
+      continue;  // It is damaged, or its writer has just pruned it.
+    }
+  }
+  return {};
+}
+
 CheckpointStore::CheckpointStore(FileSystem& disk, fs::path directory, std::size_t keep)
     : disk_(disk), directory_(std::move(directory)), keep_(keep) {
   make_directories(directory_);
@@ -178,16 +194,17 @@ void CheckpointStore::commit(Manifest manifest) {
   frozen_ = manifest.frozen;
   const CheckpointNumber number = manifest.number;
   manifests_[number] = std::move(manifest);
-  prune();
+  prune(number);
 }
 
-void CheckpointStore::prune() {
+void CheckpointStore::prune(CheckpointNumber newest) {
   const auto states = [this] {
     return static_cast<std::size_t>(std::ranges::count_if(
         manifests_, [](const auto& item) { return item.second.holds_state(); }));
   };
   // Manifests go first, so that a crash in between leaves none without its files.
-  while (states() > keep_) {
+  // Numbers above the newest are from a launch in which this host got further.
+  while (states() > keep_ && manifests_.begin()->first != newest) {
     disk_.remove(manifest_path(manifests_.begin()->first));
     manifests_.erase(manifests_.begin());
   }

@@ -48,7 +48,7 @@ class CheckpointStore {
   void verify(const Manifest& manifest) const;
   FileChecksum write(const std::filesystem::path& path, std::span<const std::byte> bytes);
   FrozenFile write_frozen(CheckpointNumber number, const Snapshot& frozen);
-  void prune();
+  void prune(CheckpointNumber newest);
 
   FileSystem& disk_;
   std::filesystem::path directory_;
@@ -57,5 +57,8 @@ class CheckpointStore {
   std::map<CheckpointNumber, FileChecksum> checksums_;
   std::map<CheckpointNumber, FrozenFile> frozen_;
 };
+
+/// The id of the job whose checkpoints are in `directory`, or empty. It needs no lock.
+std::string stored_job_id(const std::filesystem::path& directory);
 
 }  // namespace ripstop

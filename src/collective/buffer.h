@@ -10,6 +10,9 @@ namespace ripstop {
 /// Workers count from 1, and no number is used twice in one run.
 using WorkerId = std::uint32_t;
 
+/// Names one run of an agent.
+using HostId = std::uint64_t;
+
 /// The owner of buffers that are checkpoint files. Their `serial` is the checkpoint's number.
 inline constexpr WorkerId kStore = 0;
 

@@ -24,7 +24,7 @@ struct Summary {
 };
 
 constexpr std::size_t summary_offset(std::size_t parameter) {
-  return sizeof(std::uint64_t) + (parameter * sizeof(Summary));
+  return parameter * sizeof(Summary);
 }
 
 constexpr std::size_t align_up(std::size_t size) {
@@ -46,11 +46,23 @@ std::pair<std::size_t, std::size_t> slice_of(const Parameter& parameter, std::si
   return {cut(index), cut(index + 1) - cut(index)};
 }
 
+bool rows_ascend(std::span<const std::int64_t> rows, const Parameter& parameter) {
+  return rows.empty() || (rows.front() >= 0 && std::cmp_less(rows.back(), parameter.rows) &&
+                          std::ranges::adjacent_find(rows, std::greater_equal{}) == rows.end());
+}
+
+/// Adds `next` to the last of `extents` if they touch.
+void append(std::vector<Extent>& extents, Extent next) {
+  if (next.size == 0) return;
+  if (!extents.empty() && extents.back().offset + extents.back().size == next.offset) {
+    extents.back().size += next.size;
+  } else {
+    extents.push_back(next);
+  }
+}
+
 void check_rows(const Gradient& gradient, const Parameter& parameter) {
-  const auto rows = gradient.rows;
-  if (rows.empty()) return;
-  if (rows.front() < 0 || std::cmp_greater_equal(rows.back(), parameter.rows) ||
-      std::ranges::adjacent_find(rows, std::greater_equal{}) != rows.end()) {
+  if (!rows_ascend(gradient.rows, parameter)) {
     throw UsageError(
         fmt::format("the rows of a sparse gradient must ascend within [0, {})", parameter.rows));
   }
@@ -136,15 +148,23 @@ class GradientLayout::Operands {
 };
 
 GradientLayout::GradientLayout(std::span<const Parameter> parameters)
-    : size_bytes_(align_up(summary_offset(parameters.size()))) {
+    : size_bytes_(align_up(summary_offset(parameters.size() + 1))) {
   for (const Parameter& parameter : parameters) {
     const Kernels kernels = kernels_for(parameter.dtype);
-    const std::size_t data_offset = size_bytes_ + align_up(parameter.rows * sizeof(std::int64_t));
-    entries_.push_back({parameter, kernels, size_bytes_, data_offset});
-    size_bytes_ = data_offset + align_up(parameter.rows * parameter.row_size * kernels.sum_size);
+    const std::size_t data_size = align_up(parameter.rows * parameter.row_size * kernels.sum_size);
+    entries_.push_back({parameter, kernels, 0, size_bytes_, data_size});
+    size_bytes_ += data_size;
     digest_ = mix(mix(mix(digest_ ^ static_cast<std::uint64_t>(parameter.dtype)) ^ parameter.rows) ^
                   parameter.row_size);
   }
+  for (Entry& entry : entries_) {
+    entry.rows_offset = size_bytes_;
+    size_bytes_ += align_up(entry.parameter.rows * sizeof(std::int64_t));
+  }
+}
+
+std::size_t GradientLayout::header_bytes() const {
+  return summary_offset(entries_.size());
 }
 
 GradientLayout::Operands GradientLayout::operands(std::span<const PartialSum> sums,
@@ -160,45 +180,38 @@ GradientLayout::Operands GradientLayout::operands(std::span<const PartialSum> su
   return operands;
 }
 
+void GradientLayout::write_sum(std::size_t parameter, const Operands& all,
+                               std::span<std::byte> out) const {
+  const Entry& entry = entries_[parameter];
+  const std::size_t row_size = entry.parameter.row_size;
+  Summary summary{all.form(), 0};
+  std::byte* data = out.data() + entry.data_offset;
+  if (all.wholly_dense()) {
+    tree_sum(entry.kernels, all.terms_from(0), entry.parameter.rows * row_size, data);
+  } else {
+    const std::vector<std::int64_t> rows = all.rows();
+    all.for_each_row(rows, [&](std::size_t row, std::span<const Term> terms) {
+      tree_sum(entry.kernels, terms, row_size, data + (row * row_size * entry.kernels.sum_size));
+    });
+    if (summary.form == GradientForm::kSparse) {
+      summary.sparse_rows = rows.size();
+      std::ranges::copy(std::as_bytes(std::span(rows)), out.data() + entry.rows_offset);
+    }
+  }
+  std::memcpy(&out[summary_offset(parameter)], &summary, sizeof summary);
+}
+
 void GradientLayout::fold(std::span<const PartialSum> earlier, const WeightedGradients& latest,
                           std::span<std::byte> out) const {
-  std::memcpy(out.data(), &digest_, sizeof digest_);
   for (std::size_t i = 0; i < entries_.size(); ++i) {
-    const auto& [parameter, kernels, rows_offset, data_offset] = entries_[i];
     Operands all = operands(earlier, i);
     if (latest.weight != 0) {
       const Gradient& gradient = latest.gradients[i];
-      check_rows(gradient, parameter);
+      check_rows(gradient, entries_[i].parameter);
       all.add({latest.engine, static_cast<const std::byte*>(gradient.data), latest.weight},
               gradient.form, gradient.rows);
     }
-    Summary summary{all.form(), 0};
-    std::byte* data = out.data() + data_offset;
-    if (all.wholly_dense()) {
-      tree_sum(kernels, all.terms_from(0), parameter.rows * parameter.row_size, data);
-    } else {
-      const std::vector<std::int64_t> rows = all.rows();
-      const std::size_t row_size = parameter.row_size;
-      const Kernels& row_kernels = kernels;
-      all.for_each_row(rows, [&](std::size_t row, std::span<const Term> terms) {
-        tree_sum(row_kernels, terms, row_size, data + (row * row_size * row_kernels.sum_size));
-      });
-      if (summary.form == GradientForm::kSparse) {
-        summary.sparse_rows = rows.size();
-        std::ranges::copy(std::as_bytes(std::span(rows)), out.data() + rows_offset);
-      }
-    }
-    std::memcpy(&out[summary_offset(i)], &summary, sizeof summary);
-  }
-}
-
-void GradientLayout::check(std::span<const PartialSum> sums) const {
-  for (const PartialSum& sum : sums) {
-    if (sum.bytes.size() != size_bytes_ || read_at<std::uint64_t>(sum.bytes, 0) != digest_) {
-      throw UsageError(
-          "the workers do not train the same parameters. Freeze, unfreeze and add parameters on "
-          "every worker at the same step, outside the inner loop.");
-    }
+    write_sum(i, all, out);
   }
 }
 
@@ -229,24 +242,104 @@ void GradientLayout::mean(std::span<const PartialSum> sums,
   const Operands all = operands(sums, parameter);
   const Entry& entry = entries_[parameter];
   auto* next = static_cast<std::byte*>(out);
-  const auto append = [&](std::span<const Term> terms, std::size_t count) {
+  const auto write = [&](std::span<const Term> terms, std::size_t count) {
     tree_mean(entry.kernels, terms, count, divisor, next);
     next += count * entry.kernels.gradient_size;
   };
   if (!all.wholly_dense()) {
     all.for_each_row(all.rows(), [&](std::size_t /*row*/, std::span<const Term> terms) {
-      append(terms, entry.parameter.row_size);
+      write(terms, entry.parameter.row_size);
     });
   } else if (slices.empty()) {
-    append(all.terms_from(0), entry.parameter.rows * entry.parameter.row_size);
+    write(all.terms_from(0), entry.parameter.rows * entry.parameter.row_size);
   } else {
     for (std::size_t index = 0; index < slices.size(); ++index) {
       const auto [begin, length] = slice_of(entry.parameter, index, slices.size());
       const std::size_t offset = entry.data_offset + (begin * entry.kernels.sum_size);
       const Term total{0, slices[index].data() + offset, std::nullopt};
-      append({&total, 1}, length);
+      write({&total, 1}, length);
     }
   }
+}
+
+void GradientLayout::check_header(const PartialSum& sum) const {
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const auto summary = read_at<Summary>(sum.bytes, summary_offset(i));
+    const std::size_t most = summary.form == GradientForm::kSparse ? entries_[i].parameter.rows : 0;
+    if (summary.form > GradientForm::kSparse || summary.sparse_rows > most) {
+      throw FormatError("a sum has come with a damaged header");
+    }
+  }
+}
+
+std::vector<Extent> GradientLayout::part(std::span<const PartialSum> sums, std::uint32_t index,
+                                         std::uint32_t count) const {
+  std::vector<Extent> regular;
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (!operands(sums, i).wholly_dense()) continue;
+    append(regular, {entries_[i].data_offset, entries_[i].data_size});
+    total += entries_[i].data_size;
+  }
+  const std::size_t begin = align_up(total * index / count);
+  const std::size_t end = align_up(total * (index + 1) / count);
+  std::vector<Extent> part;
+  std::size_t passed = 0;
+  for (const Extent& extent : regular) {
+    const std::size_t from = std::clamp(begin, passed, passed + extent.size) - passed;
+    const std::size_t to = std::clamp(end, passed, passed + extent.size) - passed;
+    append(part, {extent.offset + from, to - from});
+    passed += extent.size;
+  }
+  return part;
+}
+
+void GradientLayout::reduce_part(std::span<const PartialSum> sums, std::span<const Extent> part,
+                                 std::span<std::byte> out) const {
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const Entry& entry = entries_[i];
+    const Operands all = operands(sums, i);
+    if (!all.wholly_dense()) {
+      write_sum(i, all, out);
+      continue;
+    }
+    const Summary summary{GradientForm::kDense, 0};
+    std::memcpy(&out[summary_offset(i)], &summary, sizeof summary);
+    for (const Extent& extent : part) {
+      const std::size_t from = std::max(extent.offset, entry.data_offset);
+      const std::size_t to =
+          std::min(extent.offset + extent.size, entry.data_offset + entry.data_size);
+      if (from >= to) continue;
+      const std::size_t size = entry.kernels.sum_size;
+      tree_sum(entry.kernels, all.terms_from((from - entry.data_offset) / size), (to - from) / size,
+               out.data() + from);
+    }
+  }
+}
+
+std::vector<Extent> GradientLayout::row_numbers(const PartialSum& sum) const {
+  std::vector<Extent> extents;
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const auto summary = read_at<Summary>(sum.bytes, summary_offset(i));
+    append(extents, {entries_[i].rows_offset, summary.sparse_rows * sizeof(std::int64_t)});
+  }
+  return extents;
+}
+
+std::vector<Extent> GradientLayout::irregular(std::span<const PartialSum> sums,
+                                              const PartialSum& sum) const {
+  std::vector<Extent> extents;
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const Entry& entry = entries_[i];
+    if (operands(sums, i).wholly_dense()) continue;
+    const std::vector<std::int64_t> own = rows({&sum, 1}, i);
+    if (!rows_ascend(own, entry.parameter)) throw FormatError("a sum has come with damaged rows");
+    const std::size_t row_bytes = entry.parameter.row_size * entry.kernels.sum_size;
+    for (const std::int64_t row : own) {
+      append(extents, {entry.data_offset + (static_cast<std::size_t>(row) * row_bytes), row_bytes});
+    }
+  }
+  return extents;
 }
 
 }  // namespace ripstop

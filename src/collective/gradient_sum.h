@@ -28,9 +28,15 @@ struct WeightedGradients {
   std::span<const Gradient> gradients;  ///< One for each parameter.
 };
 
-/// The arrangement of a partial sum: a digest of the layout; each parameter's form and number of
-/// sparse rows; then each parameter's row numbers and sums. Sparse rows lie where they would in a
-/// dense sum, so only the pages in use are ever touched.
+/// Bytes within a partial sum.
+struct Extent {
+  std::size_t offset = 0;
+  std::size_t size = 0;
+};
+
+/// The arrangement of a partial sum: a header with each parameter's form and number of sparse rows;
+/// each parameter's sums; and each one's row numbers. Sparse rows lie where they would in a dense
+/// sum, so only the pages in use are ever touched.
 ///
 /// Lists of partial sums are in ascending order of engine.
 class GradientLayout {
@@ -38,14 +44,13 @@ class GradientLayout {
   explicit GradientLayout(std::span<const Parameter> parameters);
 
   [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] std::size_t header_bytes() const;
+  [[nodiscard]] std::uint64_t digest() const { return digest_; }
   [[nodiscard]] std::size_t parameters() const { return entries_.size(); }
 
   /// Writes the tree sum of `earlier` and `latest` to `out`, which may be the first of `earlier`.
   void fold(std::span<const PartialSum> earlier, const WeightedGradients& latest,
             std::span<std::byte> out) const;
-
-  /// Throws UsageError if a worker wrote one of `sums` with another layout.
-  void check(std::span<const PartialSum> sums) const;
 
   /// Writes slice `index` of `count` of the tree sum of each wholly dense parameter to `out`.
   void reduce_slice(std::span<const PartialSum> sums, std::uint32_t index, std::uint32_t count,
@@ -63,16 +68,41 @@ class GradientLayout {
   void mean(std::span<const PartialSum> sums, std::span<const std::span<const std::byte>> slices,
             std::size_t parameter, double divisor, void* out) const;
 
+  // Between hosts. A parameter is regular if it is dense in some of `sums` and sparse in none.
+  // Which are follows from the headers alone.
+
+  /// Throws FormatError unless `sum` begins with a header that this layout could have written.
+  void check_header(const PartialSum& sum) const;
+
+  /// Part `index` of `count` of the regular parameters' sums.
+  [[nodiscard]] std::vector<Extent> part(std::span<const PartialSum> sums, std::uint32_t index,
+                                         std::uint32_t count) const;
+
+  /// Writes a partial sum over all of `sums`, but of the regular parameters only `part`.
+  void reduce_part(std::span<const PartialSum> sums, std::span<const Extent> part,
+                   std::span<std::byte> out) const;
+
+  /// The row numbers that `sum` has for sparse parameters.
+  [[nodiscard]] std::vector<Extent> row_numbers(const PartialSum& sum) const;
+
+  /// What `sum`, which is among `sums`, has for parameters that are not regular. Throws FormatError
+  /// for bad row numbers.
+  [[nodiscard]] std::vector<Extent> irregular(std::span<const PartialSum> sums,
+                                              const PartialSum& sum) const;
+
  private:
   struct Entry {
     Parameter parameter;
     Kernels kernels;
     std::size_t rows_offset;
     std::size_t data_offset;
+    std::size_t data_size;  // With the padding.
   };
   class Operands;
 
   [[nodiscard]] Operands operands(std::span<const PartialSum> sums, std::size_t parameter) const;
+
+  void write_sum(std::size_t parameter, const Operands& all, std::span<std::byte> out) const;
 
   std::vector<Entry> entries_;
   std::uint64_t digest_ = 0;

@@ -46,51 +46,82 @@ void add_time_use(json::object& worker, const TimeUse& use) {
 
 }  // namespace
 
-Coordinator::Coordinator(RunSettings settings, Manifest manifest)
-    : settings_(std::move(settings)), ledger_(std::move(manifest)), resuming_(!ledger_.empty()) {
-  cursor_.step = ledger_.manifest().step();
-  scale(settings_.workers);
+Coordinator::Coordinator(RunSettings settings, Manifest manifest,
+                         const std::vector<HostEntry>& hosts, const Succession& succession)
+    : settings_(std::move(settings)),
+      ledger_(std::move(manifest)),
+      roster_(effects_, succession.generation),
+      tickets_{Ticket{succession.term} << 32},
+      resuming_(!ledger_.empty()),
+      owes_rollback_(succession.term > 0) {
+  cursor_.step = std::max(ledger_.manifest().step(), succession.next_step);
+  for (const HostEntry& host : hosts) seat_host(host);
+  advance();
 }
 
 void Coordinator::started(WorkerId worker, int pid) {
-  if (concluded_ || !roster_.seats().contains(worker)) {
+  if (concluded_ || !roster_.has(worker)) {
     effects_.emplace_back(Kill{worker, true});
     return;
   }
   roster_.at(worker).pid = pid;
   // Ten heartbeats fit into the eviction time. They also carry the wish to leave.
   const Millis heartbeat =
-      std::clamp(settings_.evict_after.value_or(Millis::max()) / 10, Millis(1), Millis(250));
+      std::clamp(settings_.rules.evict_after.value_or(Millis::max()) / 10, Millis(1), Millis(250));
   send(worker, Welcome{.worker = worker,
                        .leader = roster_.leader() == worker,
                        .seed = ledger_.manifest().seed,
                        .threads = ledger_.manifest().threads,
                        .heartbeat_ms = static_cast<std::uint32_t>(heartbeat.count()),
-                       .wants_progress = settings_.step_timeout.has_value(),
+                       .wants_progress = settings_.rules.step_timeout.has_value(),
                        .monitor = roster_.at(worker).stage == Stage::kMonitor});
 }
 
 void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
-  if (concluded_ || !roster_.seats().contains(worker)) return;
+  if (concluded_ || !roster_.has(worker)) return;
   Seat& seat = roster_.at(worker);
   seat.silent_for = {};
   if (std::holds_alternative<Heartbeat>(message) || seat.stage == Stage::kExiting) return;
+  if (is_stale(worker, message)) return;
   if (seat.stage == Stage::kMonitor) {
     hear_monitor(worker, message);
     advance();
     return;
   }
+  // `advance` looks at every seat, so a step must not call it for each.
+  const bool within_round = round_ && is_any<Computed, Reduced, Exchanged, Post>(message);
+  const bool routine = is_any<Progress>(message) || (seat.joined && is_any<Arrive>(message));
+  const std::uint64_t generation = roster_.generation();
+  take(worker, message);
+  if (!within_round && !routine) {
+    advance();
+  } else if (within_round || (is_any<Arrive>(message) && yet_to_arrive_ == 0)) {
+    const std::uint32_t call = ledger_.current();
+    move_members();
+    if (generation != roster_.generation() || call != ledger_.current()) advance();
+  }
+}
+
+void Coordinator::take(WorkerId worker, const ToCoordinator& message) {
+  Seat& seat = roster_.at(worker);
   std::visit(Overloaded{
                  [&](const Enter& entry) { handle(worker, entry); },
                  [&](const Arrive& arrival) { handle(worker, arrival); },
                  [&](const Failed& failed) { handle(worker, failed); },
                  [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
-                 [&](const Captured& captured) { barrier_.state = captured.state; },
-                 [&](const Computed& computed) {
-                   round_.value().receive(worker, computed);
-                   seat.busy_for = Millis(0);
+                 [&](const Captured& captured) {
+                   (captured.for_own_host ? barrier_.copies[worker] : barrier_.state) =
+                       captured.state;
                  },
+                 [&](const Computed& computed) { handle(worker, computed); },
                  [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
+                 [&](const Exchanged& exchanged) {
+                   if (round_) round_->receive(worker, exchanged);
+                 },
+                 [&](const ExchangeFailed& failure) { handle(worker, failure); },
+                 [&](const Post& post) {
+                   if (round_) round_->receive(post);
+                 },
                  [&](const Evaluated& result) {
                    log_pass("eval", seat.call, result.cursor, 0, result.metrics);
                  },
@@ -99,23 +130,28 @@ void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
                  },
                  [&](const StopCall&) {
                    // Another thread may ask just as its call ends, which must not end the next.
-                   if (ledger_.training() && seat.call == ledger_.current()) halting_ = true;
+                   halting_ |= seat.stage == Stage::kMember && ledger_.training() &&
+                               seat.call == ledger_.current();
                  },
                  [&](const StopJob& request) { stop(request.cause); },
                  [&](const WantMonitor&) { start_monitor(); },
                  [&](const Leave&) { seat.leaving = "signal"; },
                  [&](const Finished& finished) { finish_script(worker, finished.led); },
-                 [](const auto& /*for the server*/) {},
+                 [](const auto& /*for the host*/) {},
              },
              message);
-  advance();
 }
 
 void Coordinator::handle(WorkerId worker, const Enter& entry) {
+  Seat& seat = roster_.at(worker);
+  // It was with a coordinator that got further before it was cut off.
+  const bool early = entry.call > ledger_.current();
+  seat.busy_for.reset();
+  seat.early = early ? std::optional(entry) : std::nullopt;
+  if (early) return;
   const bool opens = entry.call == ledger_.current() && !ledger_.open();
   const Ledger::Verdict verdict = ledger_.enter(entry, resuming_);
   for (const std::string& warning : verdict.warnings) warn(warning);
-  Seat& seat = roster_.at(worker);
   if (verdict.mismatch && seat.joined) {
     fail(fmt::format("worker {} does not agree with the job: {}.", worker, *verdict.mismatch));
     return;
@@ -125,10 +161,12 @@ void Coordinator::handle(WorkerId worker, const Enter& entry) {
     return;
   }
   if (opens) first_state_shared_ = !ledger_.starts_job();
+  if (opens || resuming_) effects_.emplace_back(Note{ledger_.manifest()});
   seat.call = entry.call;
+  seat.reached = entry.reached;
   seat.device = entry.device;
   if (seat.stage == Stage::kMember) {
-    send(worker, Admit{});
+    send(worker, Admit{.threads = ledger_.manifest().threads});
   } else {
     seat.stage = Stage::kWaiting;
   }
@@ -143,10 +181,20 @@ void Coordinator::handle(WorkerId worker, const Arrive& arrival) {
     seat.step_time = moving_average(seat.step_time.value_or(*latest), *latest);
   }
   seat.busy_for.reset();
+  if (yet_to_arrive_ > 0) --yet_to_arrive_;
+}
+
+void Coordinator::handle(WorkerId worker, const Computed& computed) {
+  round_.value().receive(worker, computed);
+  roster_.at(worker).busy_for = Millis(0);
+  if (round_->request().purpose != Purpose::kGradient) return;
+  for (const EngineReport& report : computed.reports) {
+    if (report.weight > 0) balancer_.measure(worker, report.took_s);
+  }
 }
 
 void Coordinator::exited(WorkerId worker, Exit exit) {
-  if (concluded_ || !roster_.seats().contains(worker)) return;
+  if (concluded_ || !roster_.has(worker)) return;
   const bool clean = exit.signal == 0 && exit.code == 0;
   // A script may end by _exit(0), without a word.
   const Stage stage = roster_.at(worker).stage;
@@ -154,7 +202,7 @@ void Coordinator::exited(WorkerId worker, Exit exit) {
     finish_script(worker, true);
   }
   if (roster_.at(worker).stage == Stage::kExiting) {
-    remove(worker);
+    remove({worker});
   } else {
     lose(worker, "died", describe(exit), exit.signal != 0);
   }
@@ -169,38 +217,38 @@ void Coordinator::saved() {
 void Coordinator::tick(Millis elapsed) {
   if (concluded_) return;
   since_checkpoint_ += elapsed;
+  if (round_) round_->tick(elapsed);
   const bool gathering = roster_.members().empty() && !roster_.in(Stage::kWaiting).empty();
   gathering_for_ = gathering ? gathering_for_ + elapsed : Millis(0);
 
   std::vector<std::tuple<WorkerId, std::string_view, std::string>> evicted;
   for (auto& [worker, seat] : roster_.seats()) {
-    if (seat.pid != 0) seat.silent_for += elapsed;
+    const Millis passed = roster_.hosts().at(seat.host).elapsed.value_or(elapsed);
+    if (seat.pid != 0) seat.silent_for += passed;
     // One that waits for the others' engines is not stuck.
-    if (seat.busy_for && (!round_ || round_->owes(worker))) *seat.busy_for += elapsed;
-    if (settings_.evict_after && seat.silent_for > *settings_.evict_after) {
+    if (seat.busy_for && (!round_ || round_->owes(worker))) *seat.busy_for += passed;
+    if (settings_.rules.evict_after && seat.silent_for > *settings_.rules.evict_after) {
       evicted.emplace_back(worker, "frozen",
                            fmt::format("was silent for {} s (--evict-after) and was evicted",
-                                       seconds(*settings_.evict_after)));
-    } else if (settings_.step_timeout && seat.busy_for > settings_.step_timeout) {
+                                       seconds(*settings_.rules.evict_after)));
+    } else if (settings_.rules.step_timeout && seat.busy_for > settings_.rules.step_timeout) {
       evicted.emplace_back(worker, "stuck",
                            fmt::format("was stuck for {} s (--step-timeout) and was evicted",
-                                       seconds(*settings_.step_timeout)));
+                                       seconds(*settings_.rules.step_timeout)));
     }
+  }
+  for (auto& [id, host] : roster_.hosts()) {
+    if (host.elapsed) host.elapsed = Millis(0);
   }
   for (const auto& [worker, cause, message] : evicted) {
     effects_.emplace_back(Kill{worker, true});
     if (roster_.at(worker).stage == Stage::kExiting) {
-      remove(worker);
+      remove({worker});
     } else {
       lose(worker, cause, message, true);
     }
     if (concluded_) return;
   }
-  advance();
-}
-
-void Coordinator::scale(std::uint32_t workers) {
-  roster_.set_target(workers);
   advance();
 }
 
@@ -220,7 +268,7 @@ void Coordinator::fail(std::string message) {
 }
 
 void Coordinator::send(WorkerId worker, ToWorker message) {
-  effects_.emplace_back(Send{worker, std::move(message)});
+  effects_.emplace_back(Send{{worker}, std::move(message)});
 }
 
 void Coordinator::warn(const std::string& message) {
@@ -232,6 +280,7 @@ json::object Coordinator::status() const {
   for (const auto& [worker, seat] : roster_.seats()) {
     if (seat.pid == 0 || seat.stage == Stage::kExiting || seat.stage == Stage::kMonitor) continue;
     workers.emplace_back(json::object{{"worker", worker},
+                                      {"host", roster_.hosts().at(seat.host).name},
                                       {"pid", seat.pid},
                                       {"state", state_of(seat)},
                                       {"leader", roster_.leader() == worker},
@@ -239,7 +288,7 @@ json::object Coordinator::status() const {
                                       {"device", seat.device}});
     add_time_use(workers.back().as_object(), seat.step_time.value_or(TimeUse{}));
   }
-  return {{"state", "running"},
+  return {{"state", paused_ ? "paused" : "running"},
           {"step", cursor_.step},
           {"epoch", cursor_.epoch},
           {"loss", loss_},

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "coordinator/balancer.h"
 #include "coordinator/effects.h"
 #include "coordinator/ledger.h"
 #include "coordinator/roster.h"
@@ -24,6 +25,31 @@ struct Exit {
   int code = 0;
 };
 
+/// A worker that an earlier coordinator has started, or this one before it lost the host.
+struct Survivor {
+  WorkerId worker = 0;
+  int pid = 0;
+  bool has_state = false;
+  bool monitor = false;
+  bool leaving = false;
+};
+
+struct HostEntry {
+  HostId id = 0;
+  std::string name;
+  std::uint32_t workers = 1;  ///< Wanted.
+  std::vector<Survivor> survivors;
+  WorkerId last_worker = 0;  ///< The highest number that it has heard of.
+  bool remote = false;
+};
+
+/// What a coordinator must know of the one before, besides the ledger.
+struct Succession {
+  std::uint32_t term = 0;       ///< How many there were before.
+  std::uint64_t next_step = 0;  ///< After the last that is known to be committed.
+  std::uint64_t generation = 0;
+};
+
 /// The job's state machine. It does no I/O and reads no clock: messages and elapsed time go in,
 /// and `take_effects` gives what is to be done about them.
 ///
@@ -31,13 +57,14 @@ struct Exit {
 /// end of a call. Every input only records a fact; `advance` then does whatever has become
 /// possible. That is why a worker may be lost between any two inputs.
 ///
-/// coordinator.cpp has the inputs, barriers.cpp the way forward, departures.cpp the losses, and
-/// monitor.cpp the monitor process.
+/// coordinator.cpp has the inputs, barriers.cpp the way forward, departures.cpp the losses,
+/// hosts.cpp the hosts' coming and going, and monitor.cpp the monitor process.
 class Coordinator {
  public:
   /// `manifest` is the checkpoint to resume, or an empty one. Either way it has the run's seed and
   /// threads, and the highest checkpoint number in use.
-  Coordinator(RunSettings settings, Manifest manifest);
+  Coordinator(RunSettings settings, Manifest manifest, const std::vector<HostEntry>& hosts,
+              const Succession& succession = {});
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
 
@@ -49,7 +76,15 @@ class Coordinator {
   /// A Save has ended, well or not.
   void saved();
   void tick(Millis elapsed);
-  void scale(std::uint32_t workers);
+  /// Time has passed on a remote host.
+  void tick(HostId host, Millis elapsed);
+
+  void add_host(const HostEntry& host);
+  /// The host is out of reach, and its workers with it.
+  void lose_host(HostId host, const std::string& message);
+  /// Its workers leave at the next boundary. If no other host stays, that stops the job.
+  void retire_host(HostId host, std::string cause);
+  void scale(HostId host, std::uint32_t workers);
   /// Saves a checkpoint at the next boundary, and concludes.
   void stop(std::string cause);
   /// Concludes now.
@@ -63,14 +98,17 @@ class Coordinator {
   struct Barrier {
     std::optional<WorkerId> donor;
     std::optional<BufferId> state;
+    std::map<WorkerId, std::optional<BufferId>> copies;  // Of the state, on other hosts.
     std::map<WorkerId, std::optional<std::vector<Digest>>> digests;
     bool audited = false;
   };
   /// A boundary's call and step.
   using Position = std::pair<std::uint32_t, std::uint64_t>;
 
+  void take(WorkerId worker, const ToCoordinator& message);
   void handle(WorkerId worker, const Enter& entry);
   void handle(WorkerId worker, const Arrive& arrival);
+  void handle(WorkerId worker, const Computed& computed);
   void log_pass(std::string event, std::uint32_t call, const Cursor& cursor, std::uint64_t samples,
                 const Metrics& metrics, const json::object& more = {});
   void send(WorkerId worker, ToWorker message);
@@ -78,20 +116,28 @@ class Coordinator {
   void fail(std::string message);
 
   void advance();
+  /// The part of `advance` that an ordinary step needs.
+  void move_members();
   void staff();
+  void enter_early_calls();
   void skip_finished_calls();
   void skip(WorkerId worker);
   void regroup();
   [[nodiscard]] std::vector<WorkerId> waiting_at(std::uint32_t call) const;
   void cross_barrier(const std::vector<WorkerId>& members);
-  void cross_boundary(const Request& request);
+  bool all_agree(const std::vector<WorkerId>& members);
+  void begin_round(const Request& request, const std::vector<WorkerId>& members);
+  void cross_boundary(const Request& request, std::vector<WorkerId> members);
   bool share_first_state(const Cursor& cursor);
   bool checkpoint_if_due(const Request& request);
   bool admit_joiners(const Cursor& cursor);
+  bool enough(std::size_t members);
   void end_call(const Request& request);
-  void commit(const Request& request, const Commit& commit);
+  void commit(Commit result);
   bool audit(const Cursor& cursor);
   std::optional<BufferId> capture();
+  /// The same, and a copy on each other host, which spares the network.
+  std::optional<BufferId> capture_everywhere();
   void save(const Manifest& manifest, BufferId content);
   void release_barrier();
 
@@ -101,9 +147,19 @@ class Coordinator {
   void finish_script(WorkerId worker, bool led);
   void dismiss(WorkerId worker);
   void lose(WorkerId worker, std::string_view cause, const std::string& message, bool by_signal);
-  void remove(WorkerId worker);
+  void remove(const std::vector<WorkerId>& workers);
   void roll_back();
   void conclude_if_over();
+
+  void seat_host(const HostEntry& host);
+  void remove_host(HostId host, const std::string& message);
+  void release_idle_hosts();
+  void handle(WorkerId worker, const ExchangeFailed& failure);
+  /// Returns whether the message is one that this coordinator has not asked for.
+  bool is_stale(WorkerId worker, const ToCoordinator& message);
+  /// Returns false while the recalled workers that have the state have yet to answer.
+  bool judge_reports();
+  void adopt_furthest(const std::vector<WorkerId>& reporters);
 
   void start_monitor();
   void hear_monitor(WorkerId monitor, const ToCoordinator& message);
@@ -113,13 +169,19 @@ class Coordinator {
   RunSettings settings_;
   Effects effects_;
   Ledger ledger_;
-  Roster roster_{effects_};
+  Roster roster_;
+  Balancer balancer_;
+  Tickets tickets_;
   Barrier barrier_;
   std::optional<Round> round_;
+  std::size_t yet_to_arrive_ = 0;  // At most as many as there are. It only saves work.
+  std::uint64_t hosts_seen_ = 0;
 
   bool resuming_;                   // From a checkpoint, and no worker has arrived yet.
   bool first_state_shared_ = true;  // All members began this Job with one worker's state.
   bool halting_ = false;            // A worker has asked to end this call.
+  bool paused_ = false;             // For lack of workers.
+  bool owes_rollback_ = false;      // It has taken over, and no state may have survived.
   std::optional<std::string> stopping_;
   bool leader_finished_ = false;
   bool concluded_ = false;

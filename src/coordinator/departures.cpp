@@ -22,12 +22,12 @@ void Coordinator::handle(WorkerId worker, const Failed& failed) {
     roster_.log_departure(worker, "exception", "failed before joining: " + fault.summary,
                           fault.details);
     if (fault.kind == Fault::Kind::kExit || settings_.standalone) {
-      roster_.retire();
+      roster_.retire(worker);
     } else {
-      roster_.count_false_start(false);
+      roster_.count_false_start(worker, false);
     }
     effects_.emplace_back(Kill{worker, false});
-    remove(worker);
+    remove({worker});
   } else if (failed.engine && round_) {
     fail_engine(worker, failed, Request(round_->request()));
   } else {
@@ -55,7 +55,7 @@ void Coordinator::fail_engine(WorkerId worker, const Failed& failed, const Reque
                         failed.fault.details);
   effects_.emplace_back(Kill{worker, false});
   handed_off_ = failed.last_good.has_value();
-  remove(worker);
+  remove({worker});
   handed_off_ = false;
 }
 
@@ -67,20 +67,20 @@ void Coordinator::refuse(WorkerId worker, const std::string& mismatch) {
   }
   const std::string message =
       fmt::format("cannot join the job: {}, then add workers with `ripstop scale`.", mismatch);
-  last_trouble_ = fmt::format("worker {} {}", worker, message);
+  last_trouble_ = fmt::format("worker {} on {} {}", worker, roster_.host_of(worker).name, message);
   roster_.log_departure(worker, "refused", message);
-  roster_.retire();
+  roster_.retire(worker);
   send(worker, Dismiss{{Outcome::Kind::kFailed, last_trouble_}});
   effects_.emplace_back(Kill{worker, false});
-  remove(worker);
+  remove({worker});
 }
 
 void Coordinator::finish_script(WorkerId worker, bool led) {
   if (led && roster_.leader() == worker) leader_finished_ = true;
-  if (roster_.at(worker).joined || ledger_.empty()) {
-    roster_.count_finished();
+  if (const Seat& seat = roster_.at(worker); seat.joined || seat.recall || ledger_.empty()) {
+    roster_.count_finished(worker);
   } else {
-    roster_.retire();
+    roster_.retire(worker);
     last_trouble_ = fmt::format(
         "the script ended before it had made all the calls that {} has on record.\nUse the script "
         "that the run began with, or give a new --dir.",
@@ -88,6 +88,7 @@ void Coordinator::finish_script(WorkerId worker, bool led) {
   }
   roster_.log_departure(worker, "finished");
   roster_.at(worker).stage = Stage::kExiting;
+  roster_.at(worker).awaited = false;
 }
 
 void Coordinator::dismiss(WorkerId worker) {
@@ -97,7 +98,7 @@ void Coordinator::dismiss(WorkerId worker) {
     send(worker, Dismiss{{Outcome::Kind::kStopped, "this worker was asked to leave"}});
     effects_.emplace_back(Kill{worker, seat.stage == Stage::kStarting});
   }
-  remove(worker);
+  remove({worker});
 }
 
 void Coordinator::lose(WorkerId worker, std::string_view cause, const std::string& message,
@@ -111,13 +112,13 @@ void Coordinator::lose(WorkerId worker, std::string_view cause, const std::strin
   const bool wanted = roster_.at(worker).leaving.empty();
   roster_.log_departure(worker, cause, message);
   if (!joined) {
-    roster_.count_false_start(by_signal);
+    roster_.count_false_start(worker, by_signal);
     last_trouble_ = fmt::format(
         "the job makes no progress: its workers end before they train. Last, {}.\nLook in {} for "
         "the cause.",
         last_trouble_, (settings_.directory / "logs").string());
   }
-  remove(worker);
+  remove({worker});
   // Enough for the whole roster to be lost three times over.
   if (joined && wanted && ++setbacks_ > (3 * roster_.target()) + 2) {
     fail(fmt::format(
@@ -127,18 +128,23 @@ void Coordinator::lose(WorkerId worker, std::string_view cause, const std::strin
   }
 }
 
-void Coordinator::remove(WorkerId worker) {
-  const bool member = roster_.at(worker).stage == Stage::kMember;
-  roster_.seats().erase(worker);
-  if (!member) return;
-  const std::vector<WorkerId> members = roster_.members();
-  if (members.empty()) {
+void Coordinator::remove(const std::vector<WorkerId>& workers) {
+  std::vector<WorkerId> members;
+  for (const WorkerId worker : workers) {
+    if (roster_.at(worker).stage == Stage::kMember) members.push_back(worker);
+    roster_.host_of(worker).trouble = last_trouble_;
+    roster_.erase(worker);
+    balancer_.forget(worker);
+    barrier_.digests.erase(worker);
+    barrier_.copies.erase(worker);
+    if (barrier_.donor == worker) barrier_.donor.reset();
+  }
+  if (members.empty()) return;
+  if (roster_.members().empty()) {
     roll_back();
     return;
   }
-  barrier_.digests.erase(worker);
-  if (barrier_.donor == worker) barrier_.donor.reset();
-  if (round_) round_->lose(worker, members);
+  if (round_) round_->lose(members);
   // Between calls a survivor may be past its `if is_leader()`. Then nobody leads until the next
   // call, and if there is none, a new worker runs the script's end as the leader.
   if (ledger_.open()) roster_.elect();
@@ -146,6 +152,8 @@ void Coordinator::remove(WorkerId worker) {
 
 void Coordinator::roll_back() {
   round_.reset();
+  tickets_ = {tickets_.last};
+  yet_to_arrive_ = 0;
   barrier_ = {};
   halting_ = false;
   const std::optional<OpenCall>& open = ledger_.open();

@@ -1,4 +1,4 @@
-// The coordinator's decisions, which the server or the simulator carries out in order.
+// The coordinator's decisions, which the chair or the simulator carries out in order.
 #pragma once
 
 #include <string>
@@ -12,12 +12,13 @@
 namespace ripstop {
 
 struct Send {
-  WorkerId worker;
+  std::vector<WorkerId> workers;
   ToWorker message;
 };
 /// Start a process that runs the script.
 struct Spawn {
   WorkerId worker;
+  HostId host;
 };
 /// End a worker's process: at once, or after a moment in which it may exit by itself.
 struct Kill {
@@ -25,10 +26,20 @@ struct Kill {
   bool at_once;
 };
 /// Write a checkpoint whose own file is `content`, then call `Coordinator::saved`. From now on,
-/// BufferId{kStore, n} must be readable for each n of `manifest.files()`.
+/// BufferId{kStore, n} must be readable on every host for each n of `manifest.files()`.
 struct Save {
   Manifest manifest;
   BufferId content;
+  std::vector<BufferId> copies;  ///< Of the content, for their owners' hosts.
+};
+/// The ledger has changed without a checkpoint. Whoever takes over needs it.
+struct Note {
+  Manifest manifest;
+};
+/// The host takes no further part, and has no worker on the roster.
+struct Release {
+  HostId host;
+  Outcome outcome;
 };
 /// Buffers that are unshared, or whose owner has gone, will not be named again.
 struct Sweep {};
@@ -42,7 +53,7 @@ struct Conclude {
   Outcome outcome;
 };
 
-using Effect = std::variant<Send, Spawn, Kill, Save, Sweep, Event, Conclude>;
+using Effect = std::variant<Send, Spawn, Kill, Save, Note, Release, Sweep, Event, Conclude>;
 using Effects = std::vector<Effect>;
 
 }  // namespace ripstop

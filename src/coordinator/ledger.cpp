@@ -52,6 +52,10 @@ bool goes_further(const CallSpec& asked, const CallSpec& recorded) {
          (asked.epochs > recorded.epochs || asked.max_steps > recorded.max_steps);
 }
 
+bool is_exact(const CallSpec& spec) {
+  return std::ranges::find(spec.settings, Field{"exact", "False"}) == spec.settings.end();
+}
+
 bool same_data(const CallSpec& recorded, const CallSpec& asked) {
   return std::ranges::equal(
       recorded.fingerprint, asked.fingerprint,
@@ -98,6 +102,10 @@ bool Ledger::training() const {
   return manifest_.open && manifest_.open->spec.kind == CallKind::kSteps;
 }
 
+bool Ledger::exact() const {
+  return is_exact(manifest_.open.value().spec);
+}
+
 bool Ledger::starts_job() const {
   return manifest_.open && std::ranges::none_of(manifest_.finished, [&](const FinishedCall& call) {
            return call.spec.job == manifest_.open->spec.job && call.spec.kind == CallKind::kSteps;
@@ -116,14 +124,18 @@ bool Ledger::saved_at(const Cursor& cursor) const {
   return manifest_.open && manifest_.open->file && manifest_.open->cursor == cursor;
 }
 
-void Ledger::check_environment(const Enter& entry, bool resuming, Verdict& verdict) {
+bool Ledger::check_environment(const Enter& entry, bool resuming, Verdict& verdict) {
   if (manifest_.threads == 0) manifest_.threads = entry.threads;
   std::vector<Field> environment = entry.environment;
-  environment.push_back({"threads", fmt::to_string(entry.threads)});
+  environment.push_back({"threads", fmt::to_string(manifest_.threads)});
   if (const auto difference = compare(manifest_.environment, environment)) {
+    if (!resuming && !is_exact(entry.spec)) return true;
     if (!resuming) {
-      verdict.mismatch = explain(*difference);
-      return;
+      verdict.mismatch = fmt::format(
+          "the job has {0} {1} and this worker has {0} {2}, which would change the bits.\nUse the "
+          "same on every host, or train with exact=False",
+          difference->name, difference->recorded, difference->asked);
+      return false;
     }
     moved_ = true;
     verdict.warnings.push_back(fmt::format(
@@ -132,6 +144,7 @@ void Ledger::check_environment(const Enter& entry, bool resuming, Verdict& verdi
         difference->name, difference->recorded, difference->asked));
   }
   manifest_.environment = std::move(environment);
+  return false;
 }
 
 void Ledger::extend(std::uint32_t call, const CallSpec& asked) {
@@ -152,7 +165,7 @@ void Ledger::extend(std::uint32_t call, const CallSpec& asked) {
 
 Ledger::Verdict Ledger::enter(const Enter& entry, bool resuming) {
   Verdict verdict;
-  check_environment(entry, resuming, verdict);
+  const bool foreign = check_environment(entry, resuming, verdict);
   if (verdict.mismatch) return verdict;
   if (resuming) extend(entry.call, entry.spec);
   if (entry.call == current() && !manifest_.open) manifest_.open = OpenCall{entry.spec, {}, {}};
@@ -165,7 +178,9 @@ Ledger::Verdict Ledger::enter(const Enter& entry, bool resuming) {
         "the samples differ from those that this run began with. Rounding in the new environment "
         "can cause that; make sure that the data is the same.");
   }
-  verdict.mismatch = mismatch(entry.call, recorded, entry.spec);
+  CallSpec asked = entry.spec;
+  if (foreign) asked.fingerprint = recorded.fingerprint;  // It may round its samples differently.
+  verdict.mismatch = mismatch(entry.call, recorded, asked);
   return verdict;
 }
 

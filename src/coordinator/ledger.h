@@ -29,6 +29,8 @@ class Ledger {
   [[nodiscard]] const CallSpec& spec_of(std::uint32_t call) const;
   [[nodiscard]] bool empty() const { return current() == 0 && !open(); }
   [[nodiscard]] bool training() const;
+  /// Whether the open call promises equal bits.
+  [[nodiscard]] bool exact() const;
   /// Whether the open call's Job has yet to finish a training call. Until then no end state is on
   /// record, and workers that skip its calls still have the state that each began with.
   [[nodiscard]] bool starts_job() const;
@@ -47,7 +49,8 @@ class Ledger {
   const Manifest& finish(const Request& end, bool halted, Metrics metrics);
 
  private:
-  void check_environment(const Enter& entry, bool resuming, Verdict& verdict);
+  /// Returns whether a worker of another environment is let in.
+  bool check_environment(const Enter& entry, bool resuming, Verdict& verdict);
   void extend(std::uint32_t call, const CallSpec& asked);
   void forget_old_states(std::uint32_t job);
 

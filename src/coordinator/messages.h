@@ -1,9 +1,11 @@
 // All that workers and the coordinator say to each other. docs/architecture.md tells the order.
 //
-// Links keep order, and the coordinator forgets a worker for good when it leaves the roster. No
-// message can therefore be stale, and none needs to name its step or generation.
+// Links keep order, and the coordinator forgets a worker for good when it leaves the roster. So no
+// message needs to name its step. Only an exchange and a recall can be overtaken by another, and
+// each has a ticket: a number that no coordinator of the job uses twice.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -16,9 +18,12 @@
 #include "plan/placement.h"
 #include "ripstop/data.h"
 #include "ripstop/metric.h"
+#include "ripstop/transport.h"
 #include "ripstop/worker.h"
 
 namespace ripstop {
+
+using Ticket = std::uint64_t;
 
 enum class Purpose : std::uint8_t {
   kBoundary,  ///< Before a step, or before an evaluation between calls.
@@ -36,6 +41,8 @@ struct Request {
   std::uint64_t samples = 0;              ///< Of a pass; 0 in a stream.
   std::optional<std::uint64_t> end_step;  ///< Where the call is expected to end.
   std::uint64_t draw = 0;       ///< A digest of the sampler's draw, at an epoch's first step.
+  std::uint64_t layout = 0;     ///< A digest of a gradient's parameters.
+  bool on_device = false;       ///< No worker can read another's sums.
   bool exhausted = false;       ///< At an end: a higher limit would have let the call go on.
   bool checkpoint_due = false;  ///< At a boundary; at an end, whether there is a file to keep.
   std::string result;           ///< At an end.
@@ -46,7 +53,7 @@ struct Request {
 /// A finished subtree of engines.
 struct Piece {
   EngineRange engines;
-  std::optional<BufferId> sum;      ///< A partial sum of gradients.
+  std::optional<BufferId> sum;      ///< A partial sum of gradients, unless that is on a device.
   std::optional<BufferId> tensors;  ///< Safetensors: engine 0's buffers, or what is gathered.
 };
 
@@ -54,6 +61,7 @@ struct EngineReport {
   double weight = 0;
   Metrics metrics;
   std::optional<ShardProgress> shard;
+  double took_s = 0;
 };
 
 struct TimeUse {
@@ -69,12 +77,33 @@ struct Digest {
   bool operator==(const Digest&) const = default;
 };
 
+/// How far a worker has come within the script. Members agree on it at every barrier.
+struct Whereabouts {
+  std::uint32_t call = 0;
+  std::uint64_t boundary = 0;  ///< The step of the last one.
+  std::uint32_t barriers = 0;  ///< Since then.
+
+  auto operator<=>(const Whereabouts&) const = default;
+};
+
+/// A note from one worker of an exchange, which the coordinator passes on to all.
+struct Post {
+  Ticket party = 0;
+  Field note;
+};
+
 // From a worker
 
 struct Heartbeat {};
 /// Restarts the step time limit, or with `paused` suspends it until the next pass.
 struct Progress {
   bool paused = false;
+};
+/// How far a worker has been in the call that it enters.
+enum class Reached : std::uint8_t {
+  kNothing,
+  kBoundary,  ///< It needs a state to go on.
+  kEnd,       ///< It can only skip the call.
 };
 /// The script has reached its call number `call`. Answered by Skip or Admit.
 struct Enter {
@@ -83,8 +112,9 @@ struct Enter {
   std::uint32_t threads = 0;
   std::vector<Field> environment;
   std::string device;
+  Reached reached = Reached::kNothing;
 };
-/// The worker waits at a barrier. Answered by Proceed, Halt, Plan or Admit.
+/// The worker waits at a barrier. Answered by Proceed, Halt, Plan, Admit or Detach.
 struct Arrive {
   Request request;
   std::optional<TimeUse> last_step;
@@ -94,6 +124,7 @@ struct Audited {
 };
 struct Captured {
   BufferId state;
+  bool for_own_host = false;
 };
 struct Computed {
   Piece piece;
@@ -102,6 +133,24 @@ struct Computed {
 struct Reduced {
   std::uint32_t slice = 0;
   BufferId sum;
+};
+struct Exchanged {
+  Ticket party = 0;
+  std::vector<Piece> pieces;  ///< On this worker's host, covering every engine once.
+};
+struct ExchangeFailed {
+  Ticket party = 0;
+  std::string reason;
+  std::optional<std::uint32_t> rank;  ///< Whom it could not reach.
+};
+/// The answer to Recall. Outside a call, Enter follows.
+struct Recalled {
+  Ticket ticket = 0;
+  Whereabouts at;
+  std::optional<Request> request;  ///< Within a call, its last. It waits there again.
+  Metrics metrics;                 ///< Of its last commit.
+  bool halting = false;
+  std::string device;
 };
 /// Results for the event log that a worker has derived from an evaluation.
 struct Evaluated {
@@ -125,7 +174,7 @@ struct Failed {
   std::string place;                    ///< "in step 7 (engine 2, samples 5, 9)"
   std::optional<BufferId> last_good;
 };
-/// Comes with the buffer's descriptor. This and the next two are for the server alone.
+/// Comes with the buffer's descriptor. This and the next two are for the host alone.
 struct Share {
   BufferId buffer;
 };
@@ -133,13 +182,14 @@ struct Unshare {
   BufferId buffer;
 };
 struct Export {
-  std::string name;
+  std::string path;  ///< Within the run folder.
   BufferId buffer;
 };
 
-using ToCoordinator = std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed,
-                                   Reduced, Evaluated, StopCall, StopJob, WantMonitor, Leave,
-                                   Finished, Failed, Share, Unshare, Export>;
+using ToCoordinator =
+    std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed, Reduced,
+                 Exchanged, ExchangeFailed, Post, Recalled, Evaluated, StopCall, StopJob,
+                 WantMonitor, Leave, Finished, Failed, Share, Unshare, Export>;
 
 // To a worker
 
@@ -151,6 +201,11 @@ struct Welcome {
   std::uint32_t heartbeat_ms = 0;
   bool wants_progress = false;
   bool monitor = false;
+
+  // Set by the worker's agent.
+  std::uint32_t slot = 0;
+  bool networked = false;
+  std::string scratch;
 };
 struct Lead {
   bool leader = false;
@@ -161,17 +216,21 @@ struct Skip {
   std::string result;
   Metrics metrics;
   std::optional<BufferId> file;
+  std::uint32_t threads = 0;
 };
 /// Take part in the call: from `cursor` with `state`, or else as you are. Then arrive.
 struct Admit {
   Cursor cursor;
   std::optional<BufferId> state;
+  std::uint32_t threads = 0;
 };
 struct Audit {};
-struct Capture {};
+struct Capture {
+  bool for_own_host = false;  ///< The state need not travel.
+};
 struct Proceed {
-  std::uint32_t rank = 0;
   std::uint32_t workers = 1;
+  bool on_devices = false;  ///< Some member has its model on one, so all keep their own sums.
 };
 /// Arrive at the end of the call instead.
 struct Halt {};
@@ -184,17 +243,34 @@ struct Reduce {
   std::uint32_t slice = 0;
   std::uint32_t slices = 1;
 };
+/// To one worker of each host, or to all if their sums are on devices. The next message other than
+/// a Post ends the exchange, done or not.
+struct Exchange {
+  Ticket party = 0;
+  std::vector<WorkerId> ranks;
+  std::vector<Holding> holdings;
+  std::vector<Piece> pieces;          ///< This host's, which make up its holdings.
+  std::string address = "127.0.0.1";  ///< Set by the worker's agent.
+};
 struct Commit {
-  std::vector<Piece> pieces;     ///< In order, covering every engine once.
-  std::vector<BufferId> slices;  ///< Empty unless the pieces were reduced.
+  std::vector<Piece> pieces;      ///< The sums on this host, in order, covering every engine once.
+  std::vector<BufferId> tensors;  ///< Those of all pieces, in order.
+  std::vector<BufferId> slices;   ///< Empty unless the pieces were reduced.
   double weight = 0;
   Metrics metrics;
   std::vector<ShardProgress> shards;  ///< By engine, in a stream.
+  bool halting = false;               ///< Some worker has asked to end the call.
 };
+/// The host has a new link to a coordinator, which has heard nothing of this worker.
+struct Recall {
+  Ticket ticket = 0;
+};
+/// The job is elsewhere. Go on alone to the next boundary or the call's end, and enter it again.
+struct Detach {};
 struct Dismiss {
   Outcome outcome;
 };
-/// From the server, before a message that names the buffer. Comes with its descriptor.
+/// From the host, before a message that names the buffer. Comes with its descriptor.
 struct Lend {
   BufferId buffer;
 };
@@ -202,7 +278,14 @@ struct Revoke {
   BufferId buffer;
 };
 
-using ToWorker = std::variant<Welcome, Lead, Skip, Admit, Audit, Capture, Proceed, Halt, Plan,
-                              Reduce, Commit, Dismiss, Lend, Revoke>;
+using ToWorker =
+    std::variant<Welcome, Lead, Skip, Admit, Audit, Capture, Proceed, Halt, Plan, Reduce, Exchange,
+                 Post, Commit, Recall, Detach, Dismiss, Lend, Revoke>;
+
+/// The buffers that a worker must be able to open when it gets `message`.
+std::vector<BufferId> buffers_named_in(const ToWorker& message);
+
+/// The buffers of `message` that other hosts may need. Sums stay where they are.
+std::vector<BufferId> buffers_to_upload(const ToCoordinator& message);
 
 }  // namespace ripstop

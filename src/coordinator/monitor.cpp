@@ -1,5 +1,7 @@
 // The monitor process: it runs the script like a worker that never catches up, and reads the event
 // log where workers train. It is no member, so nothing here waits for it.
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "coordinator/coordinator.h"
@@ -12,7 +14,11 @@ constexpr std::uint32_t kMostLossesInOneStep = 3;
 }  // namespace
 
 void Coordinator::start_monitor() {
-  if (!stopping_ && roster_.in(Stage::kMonitor).empty()) roster_.spawn(Stage::kMonitor);
+  if (stopping_ || !roster_.in(Stage::kMonitor).empty()) return;
+  const auto host = std::ranges::min_element(roster_.hosts(), {}, [](const auto& item) {
+    return std::pair(item.second.leaving, item.second.seniority);
+  });
+  roster_.spawn(host->first, Stage::kMonitor);
 }
 
 void Coordinator::hear_monitor(WorkerId monitor, const ToCoordinator& message) {
@@ -35,7 +41,7 @@ void Coordinator::release_monitor() {
 }
 
 void Coordinator::lose_monitor(WorkerId monitor, const std::string& message) {
-  remove(monitor);
+  remove({monitor});
   monitor_waits_ = false;
   if (++monitor_losses_ > kMostLossesInOneStep) {
     fail(fmt::format("the monitors' process keeps ending. Last, it {}.\nLook in {} for the cause.",

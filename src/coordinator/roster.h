@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "coordinator/effects.h"
@@ -22,39 +24,73 @@ enum class Stage : std::uint8_t {
 
 /// The coordinator's view of one worker.
 struct Seat {
+  HostId host = 0;
   int pid = 0;  ///< 0 until its process exists.
   Stage stage = Stage::kStarting;
-  std::uint32_t call = 0;          ///< The last that it entered.
-  bool joined = false;             ///< It has caught up.
-  std::string_view leaving;        ///< The cause, if it is to leave at the next boundary.
-  std::optional<Request> request;  ///< Set while it waits at a barrier.
-  std::uint32_t engines = 0;       ///< Its share of the latest step.
+  std::optional<Ticket> recall;    ///< Until it answers that, it speaks to an earlier coordinator.
+  bool awaited = false;            ///< It is recalled, and has had the state.
+  std::optional<Recalled> report;  ///< Its answer from within a call, until that is judged.
+  std::optional<Enter> early;      ///< A call that the job has not come to.
+  Reached reached = Reached::kNothing;  ///< In `call`, before it was detached.
+  std::uint32_t call = 0;               ///< The last that it entered.
+  bool joined = false;                  ///< It has caught up.
+  std::string_view leaving;             ///< The cause, if it is to leave at the next boundary.
+  std::optional<Request> request;       ///< Set while it waits at a barrier.
+  std::uint32_t engines = 0;            ///< Its share of the latest step.
   std::string device;
   std::optional<TimeUse> step_time;  ///< A moving average.
   Millis silent_for{0};
   std::optional<Millis> busy_for;  ///< In user code since its last progress.
 };
 
+/// The coordinator's view of one host.
+struct Quota {
+  std::string name;
+  std::uint32_t target = 0;
+  std::uint64_t seniority = 0;  ///< Lower for one that came earlier.
+  bool leaving = false;
+  /// For another host than the coordinator's, the time that it has reported since the last tick.
+  /// So its workers are never blamed for the network's silence.
+  std::optional<Millis> elapsed;
+  std::string trouble;  ///< Why its last worker is gone.
+
+  std::uint32_t retired = 0;
+  std::uint32_t finished = 0;
+  std::uint32_t failed_starts = 0;
+  std::uint32_t killed_starts = 0;
+};
+
 /// Who is there, who leads, and whom to replace.
 class Roster {
  public:
-  explicit Roster(Effects& effects) : effects_(effects) {}
+  Roster(Effects& effects, std::uint64_t generation) : effects_(effects), generation_(generation) {}
 
   [[nodiscard]] std::map<WorkerId, Seat>& seats() { return seats_; }
   [[nodiscard]] const std::map<WorkerId, Seat>& seats() const { return seats_; }
-  [[nodiscard]] Seat& at(WorkerId worker) { return seats_.at(worker); }
-  /// In order of id, which is the order of rank.
+  [[nodiscard]] Seat& at(WorkerId worker) { return *index_.at(worker); }
+  [[nodiscard]] bool has(WorkerId worker) const { return index_.contains(worker); }
+  [[nodiscard]] std::map<HostId, Quota>& hosts() { return hosts_; }
+  [[nodiscard]] const std::map<HostId, Quota>& hosts() const { return hosts_; }
+  [[nodiscard]] Quota& host_of(WorkerId worker) { return hosts_.at(at(worker).host); }
+  [[nodiscard]] std::vector<WorkerId> on(HostId host) const;
+  /// By host and then by id, which is the order of rank.
   [[nodiscard]] std::vector<WorkerId> in(Stage stage) const;
   [[nodiscard]] std::vector<WorkerId> members() const { return in(Stage::kMember); }
   [[nodiscard]] std::optional<WorkerId> leader() const { return leader_; }
-  [[nodiscard]] std::uint32_t target() const { return target_; }
+  [[nodiscard]] std::uint32_t target() const;
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
 
-  void set_target(std::uint32_t workers);
-  /// Spawns workers up to the target, or marks the newest beyond it as leaving. Returns the new.
+  void set_target(HostId host, std::uint32_t workers);
+  /// Spawns workers up to each host's target, or marks the newest beyond it as leaving. Returns the
+  /// new.
   std::vector<WorkerId> staff();
 
-  WorkerId spawn(Stage stage);
+  /// New workers are numbered after `worker`.
+  void reserve(WorkerId worker) { last_id_ = std::max(last_id_, worker); }
+  WorkerId spawn(HostId host, Stage stage);
+  /// Takes a worker that an earlier coordinator has spawned.
+  Seat& adopt(HostId host, WorkerId worker);
+  void erase(WorkerId worker);
 
   /// Notes that a member has caught up.
   void join(WorkerId worker);
@@ -62,13 +98,13 @@ class Roster {
   void log_departure(WorkerId worker, std::string_view cause, const std::string& message = {},
                      const std::string& details = {});
 
-  /// One worker fewer is wanted until the next `set_target`.
-  void retire();
-  /// The same for a worker that has finished the script, except that one seat stays: if the leader
-  /// is lost, somebody has to run the script's end again.
-  void count_finished();
+  /// One worker fewer is wanted on that worker's host, until the next `set_target`.
+  void retire(WorkerId worker) { ++host_of(worker).retired; }
+  /// The same for a worker that has finished the script, except that the job keeps one seat: if the
+  /// leader is lost, somebody has to run the script's end again.
+  void count_finished(WorkerId worker) { ++host_of(worker).finished; }
   /// A worker ended before it caught up. After too many in a row, it is not replaced.
-  void count_false_start(bool by_signal);
+  void count_false_start(WorkerId worker, bool by_signal);
 
   void appoint(WorkerId worker);
   /// Makes sure that a member which has caught up leads, if there is one.
@@ -79,14 +115,11 @@ class Roster {
 
   Effects& effects_;
   std::map<WorkerId, Seat> seats_;
+  std::unordered_map<WorkerId, Seat*> index_;  // Each message looks up its sender.
+  std::map<HostId, Quota> hosts_;
   std::optional<WorkerId> leader_;
   WorkerId last_id_ = 0;
-  std::uint64_t generation_ = 0;
-  std::uint32_t target_ = 0;
-  std::uint32_t retired_ = 0;
-  std::uint32_t finished_ = 0;
-  std::uint32_t failed_starts_ = 0;
-  std::uint32_t killed_starts_ = 0;
+  std::uint64_t generation_;
 };
 
 }  // namespace ripstop

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "ripstop/errors.h"
 
@@ -11,6 +12,9 @@ namespace {
 /// Up to this many pieces, it is cheaper for each worker to sum all of them than to sum a slice,
 /// wait for the others, and read the slices.
 constexpr std::size_t kMostPiecesSummedWhole = 3;
+
+constexpr std::uint32_t kMostFailedExchanges = 4;
+constexpr Millis kFirstPause{200};
 
 /// Adds `metrics` to `totals`, whose values are weighted sums until they are divided.
 void accumulate(Metrics& totals, const Metrics& metrics) {
@@ -25,24 +29,50 @@ void accumulate(Metrics& totals, const Metrics& metrics) {
 
 }  // namespace
 
-Round::Round(Request request, std::span<const WorkerId> members, Effects& effects)
-    : request_(std::move(request)), effects_(effects), missing_engines_(request_.engines) {
-  plan({0, request_.engines}, members);
+Round::Round(Request request, std::vector<Member> members, std::span<const std::uint32_t> counts,
+             Tickets& tickets, Effects& effects)
+    : request_(std::move(request)),
+      members_(std::move(members)),
+      tickets_(tickets),
+      effects_(effects),
+      missing_engines_(request_.engines) {
+  std::uint32_t next = 0;
+  for (std::size_t rank = 0; rank < members_.size(); next += counts[rank++]) {
+    owed_[members_[rank].worker].first = site_of(members_[rank]);
+    plan(members_[rank].worker, {next, next + counts[rank]});
+  }
 }
 
-void Round::plan(EngineRange range, std::span<const WorkerId> members) {
-  const auto workers = static_cast<std::uint32_t>(members.size());
+Round::Site Round::site_of(const Member& member) const {
+  return request_.on_device ? member.worker : member.host;
+}
+
+bool Round::needs_exchange() const {
+  return request_.purpose != Purpose::kEvaluate &&
+         site_of(members_.front()) != site_of(members_.back());
+}
+
+void Round::plan(WorkerId worker, EngineRange range) {
+  std::vector<EngineRange> subtrees = subtrees_of(range, request_.engines);
+  std::ranges::copy(subtrees, std::back_inserter(owed_.at(worker).second));
+  effects_.emplace_back(Send{{worker}, Plan{std::move(subtrees)}});
+}
+
+void Round::plan_again(EngineRange subtree) {
+  std::vector<Member> idlest_first = members_;
+  std::ranges::stable_sort(idlest_first, {},
+                           [this](const Member& member) { return engines_owed(member.worker); });
+  const auto workers =
+      static_cast<std::uint32_t>(std::min<std::size_t>(subtree.size(), members_.size()));
   for (std::uint32_t rank = 0; rank < workers; ++rank) {
-    const auto subtrees = subtrees_of(share_of(range, rank, workers), request_.engines);
-    std::ranges::copy(subtrees, std::back_inserter(owed_[members[rank]]));
-    effects_.emplace_back(Send{members[rank], Plan{subtrees}});
+    plan(idlest_first[rank].worker, share_of(subtree, rank, workers));
   }
 }
 
 std::uint32_t Round::engines_owed(WorkerId worker) const {
   std::uint32_t engines = 0;
   if (const auto found = owed_.find(worker); found != owed_.end()) {
-    for (const EngineRange& subtree : found->second) engines += subtree.size();
+    for (const EngineRange& subtree : found->second.second) engines += subtree.size();
   }
   return engines;
 }
@@ -53,11 +83,13 @@ bool Round::owes(WorkerId worker) const {
 
 void Round::receive(WorkerId worker, const Computed& computed) {
   const EngineRange engines = computed.piece.engines;
-  if (std::erase(owed_[worker], engines) != 1 || computed.reports.size() != engines.size()) {
+  const auto debt = owed_.find(worker);
+  if (debt == owed_.end() || computed.reports.size() != engines.size() ||
+      std::erase(debt->second.second, engines) != 1) {
     throw FormatError("a worker reported engines that it was not given");
   }
   missing_engines_ -= engines.size();
-  computed_[engines.begin] = computed;
+  done_[engines.begin] = {worker, debt->second.first, computed};
 }
 
 void Round::receive(WorkerId worker, const Reduced& reduced) {
@@ -67,16 +99,54 @@ void Round::receive(WorkerId worker, const Reduced& reduced) {
   slices_[reduced.slice].sum = reduced.sum;
 }
 
-void Round::lose(WorkerId worker, std::span<const WorkerId> members) {
-  std::vector<WorkerId> idlest_first(members.begin(), members.end());
-  for (const EngineRange& subtree : std::exchange(owed_[worker], {})) {
-    std::ranges::stable_sort(idlest_first, {}, [this](WorkerId id) { return engines_owed(id); });
-    plan(subtree,
-         std::span(idlest_first).first(std::min<std::size_t>(subtree.size(), members.size())));
+void Round::receive(WorkerId worker, const Exchanged& exchanged) {
+  if (exchanged.party != tickets_.party) return;
+  if (const auto courier = travelling_.extract(worker)) {
+    exchanged_[courier.mapped()] = exchanged.pieces;
   }
+}
+
+void Round::receive(const Post& post) {
+  if (post.party == tickets_.party && exchanging())
+    effects_.emplace_back(Send{tickets_.ranks, post});
+}
+
+bool Round::retry(const ExchangeFailed& failure) {
+  if (failure.party != tickets_.party || !exchanging()) return true;
+  break_off_exchange();
+  // Mostly a peer has died, and word of that is on its way.
+  pause_ = kFirstPause * (1 << failures_);
+  return ++failures_ < kMostFailedExchanges;
+}
+
+void Round::lose(std::span<const WorkerId> workers) {
+  std::erase_if(members_, [&](const Member& member) {
+    return std::ranges::find(workers, member.worker) != workers.end();
+  });
+  failures_ = 0;
+  pause_ = {};
+  // Once it has ended everywhere, each site has the total, whatever became of its courier.
+  if (!exchanging() && !exchanged_.empty()) return;
+  break_off_exchange();
+
+  std::vector<EngineRange> missing;
+  for (const WorkerId worker : workers) {
+    std::ranges::copy(owed_.at(worker).second, std::back_inserter(missing));
+    owed_.erase(worker);
+  }
+  if (request_.purpose != Purpose::kEvaluate) {
+    std::set<Site> sites;
+    for (const Member& member : members_) sites.insert(site_of(member));
+    std::erase_if(done_, [&](const auto& item) {
+      if (sites.contains(item.second.site)) return false;
+      missing_engines_ += missing.emplace_back(item.second.computed.piece.engines).size();
+      return true;
+    });
+  }
+  for (const EngineRange& subtree : missing) plan_again(subtree);
   for (std::uint32_t slice = 0; slice < slices_.size(); ++slice) {
-    if (slices_[slice].worker == worker && !slices_[slice].sum) {
-      assign_slice(slice, members[slice % members.size()]);
+    if (!slices_[slice].sum && !owed_.contains(slices_[slice].worker)) {
+      assign_slice(slice, members_[slice % members_.size()].worker);
     }
   }
 }
@@ -84,33 +154,86 @@ void Round::lose(WorkerId worker, std::span<const WorkerId> members) {
 void Round::assign_slice(std::uint32_t slice, WorkerId worker) {
   slices_[slice].worker = worker;
   effects_.emplace_back(
-      Send{worker, Reduce{pieces(), slice, static_cast<std::uint32_t>(slices_.size())}});
+      Send{{worker}, Reduce{pieces(), slice, static_cast<std::uint32_t>(slices_.size())}});
 }
 
 std::vector<Piece> Round::pieces() const {
   std::vector<Piece> pieces;
-  pieces.reserve(computed_.size());
-  for (const auto& [engine, computed] : computed_) pieces.push_back(computed.piece);
+  for (const auto& [engine, done] : done_) {
+    if (done.computed.piece.sum) pieces.push_back(done.computed.piece);
+  }
   return pieces;
 }
 
-std::optional<Commit> Round::advance(std::span<const WorkerId> members) {
-  if (missing_engines_ > 0) return std::nullopt;
-  if (slices_.empty() && request_.purpose != Purpose::kEvaluate && members.size() > 1 &&
-      computed_.size() > kMostPiecesSummedWhole) {
-    slices_.resize(members.size());
-    for (std::uint32_t slice = 0; slice < members.size(); ++slice) {
-      assign_slice(slice, members[slice]);
+bool Round::reduce() {
+  if (slices_.empty() && request_.purpose != Purpose::kEvaluate && members_.size() > 1 &&
+      done_.size() > kMostPiecesSummedWhole) {
+    slices_.resize(members_.size());
+    for (std::uint32_t slice = 0; slice < members_.size(); ++slice) {
+      assign_slice(slice, members_[slice].worker);
     }
   }
-  Commit commit;
-  for (const Slice& slice : slices_) {
-    if (!slice.sum) return std::nullopt;
-    commit.slices.push_back(*slice.sum);
+  return std::ranges::all_of(slices_, [](const Slice& slice) { return slice.sum.has_value(); });
+}
+
+bool Round::exchange() {
+  if (!exchanging() && exchanged_.empty() && pause_ == Millis(0)) begin_exchange();
+  return !exchanging() && !exchanged_.empty();
+}
+
+void Round::begin_exchange() {
+  Exchange order;
+  std::map<Site, std::uint32_t> ranks;
+  for (const Member& member : members_) {
+    if (!ranks.emplace(site_of(member), order.ranks.size()).second) continue;
+    order.ranks.push_back(member.worker);
+    travelling_[member.worker] = site_of(member);
   }
-  commit.pieces = pieces();
-  for (const auto& [engine, computed] : computed_) {
-    for (const EngineReport& report : computed.reports) {
+  if (tickets_.ranks != order.ranks) tickets_ = {tickets_.last + 1, tickets_.last + 1, order.ranks};
+  order.party = tickets_.party;
+
+  std::vector<std::vector<Piece>> pieces(ranks.size());
+  for (auto next = done_.begin(); next != done_.end();) {
+    const Site site = next->second.site;
+    const std::uint32_t rank = ranks.at(site);
+    EngineRange run{next->first, next->first};
+    for (; next != done_.end() && next->second.site == site; ++next) {
+      run.end = pieces[rank].emplace_back(next->second.computed.piece).engines.end;
+    }
+    for (const EngineRange& subtree : subtrees_of(run, request_.engines)) {
+      order.holdings.push_back({subtree.begin, subtree.end, rank});
+    }
+  }
+  if (request_.on_device) {
+    effects_.emplace_back(Send{order.ranks, order});
+    return;
+  }
+  for (std::size_t rank = 0; rank < pieces.size(); ++rank) {
+    order.pieces = std::move(pieces[rank]);
+    effects_.emplace_back(Send{{order.ranks[rank]}, order});
+  }
+}
+
+void Round::break_off_exchange() {
+  if (!exchanging()) return;
+  std::vector<WorkerId> couriers;
+  for (const Member& member : members_) {
+    if (travelling_.contains(member.worker)) couriers.push_back(member.worker);
+  }
+  effects_.emplace_back(Send{std::move(couriers), Plan{}});
+  travelling_.clear();
+  exchanged_.clear();
+  tickets_ = {tickets_.last};
+}
+
+std::optional<Commit> Round::advance() {
+  if (computing()) return std::nullopt;
+  if (!(needs_exchange() || !exchanged_.empty() ? exchange() : reduce())) return std::nullopt;
+  Commit commit;
+  for (const Slice& slice : slices_) commit.slices.push_back(slice.sum.value());
+  for (const auto& [engine, done] : done_) {
+    if (const auto& tensors = done.computed.piece.tensors) commit.tensors.push_back(*tensors);
+    for (const EngineReport& report : done.computed.reports) {
       commit.weight += report.weight;
       accumulate(commit.metrics, report.metrics);
       if (report.shard) commit.shards.push_back(*report.shard);
@@ -121,6 +244,26 @@ std::optional<Commit> Round::advance(std::span<const WorkerId> members) {
         metric.weight > 0 ? metric.value / metric.weight : std::numeric_limits<double>::quiet_NaN();
   }
   return commit;
+}
+
+void Round::deliver(Commit result) {
+  const bool by_host = !exchanged_.empty() && !request_.on_device;
+  for (auto next = members_.begin(); next != members_.end();) {
+    const HostId host = next->host;
+    std::vector<WorkerId> workers;
+    for (; next != members_.end() && (!by_host || next->host == host); ++next) {
+      workers.push_back(next->worker);
+    }
+    result.pieces = by_host ? exchanged_.at(host) : pieces();
+    effects_.emplace_back(Send{std::move(workers), result});
+  }
+}
+
+std::map<WorkerId, std::uint32_t> Round::engines_by_worker() const {
+  std::map<WorkerId, std::uint32_t> engines;
+  for (const auto& [first, done] : done_)
+    engines[done.worker] += done.computed.piece.engines.size();
+  return engines;
 }
 
 }  // namespace ripstop

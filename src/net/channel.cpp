@@ -31,13 +31,6 @@ struct Envelope {
   msghdr header{};
 };
 
-void check_length(std::size_t length) {
-  if (length > Channel::kMaxFrameBytes) {
-    throw FormatError(fmt::format("a message of {} bytes is over the limit of {}", length,
-                                  Channel::kMaxFrameBytes));
-  }
-}
-
 /// Returns false after `timeout_ms`, which is -1 for none.
 bool wait_for(int fd, short events, int timeout_ms) {
   pollfd request{.fd = fd, .events = events, .revents = 0};
@@ -50,6 +43,13 @@ std::pair<Fd, Fd> socket_pair() {
   std::array<int, 2> fds{};
   check_system(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds.data()), "create sockets");
   return {Fd(fds[0]), Fd(fds[1])};
+}
+
+void Channel::check_length(std::size_t length) {
+  if (length > kMaxFrameBytes) {
+    throw FormatError(
+        fmt::format("a message of {} bytes is over the limit of {}", length, kMaxFrameBytes));
+  }
 }
 
 void Channel::post(std::string_view frame, Fd attachment) {

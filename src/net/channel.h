@@ -22,6 +22,8 @@ std::pair<Fd, Fd> socket_pair();
 class Channel {
  public:
   static constexpr std::size_t kMaxFrameBytes = std::size_t{64} << 20;
+  /// Throws FormatError if a frame of that length is too long.
+  static void check_length(std::size_t length);
 
   explicit Channel(Fd socket) : socket_(std::move(socket)) {}
 

@@ -66,6 +66,7 @@ EventLoop::~EventLoop() = default;
 
 void EventLoop::run() {
   const auto guard = asio::make_work_guard(impl_->context);
+  impl_->context.restart();
   impl_->context.run();
 }
 
@@ -75,6 +76,14 @@ void EventLoop::stop() {
 
 void EventLoop::post(std::function<void()> callback) {
   asio::post(impl_->context, std::move(callback));
+}
+
+EventLoop::Watch EventLoop::soon(std::function<void()> callback) {
+  auto owned = std::make_shared<std::function<void()>>(std::move(callback));
+  post([weak = std::weak_ptr(owned)] {
+    if (const auto alive = weak.lock()) (*alive)();
+  });
+  return owned;
 }
 
 EventLoop::Watch EventLoop::when_readable(int fd, std::function<void()> callback) {

@@ -23,6 +23,8 @@ class EventLoop {
   void stop();
   void post(std::function<void()> callback);
 
+  /// As `post`, unless it is dropped first.
+  [[nodiscard]] Watch soon(std::function<void()> callback);
   [[nodiscard]] Watch when_readable(int fd, std::function<void()> callback);
   [[nodiscard]] Watch when_writable(int fd, std::function<void()> callback);
   [[nodiscard]] Watch every(std::chrono::milliseconds period, std::function<void()> callback);

@@ -1,10 +1,13 @@
-// The binary encoding of messages. A struct is its members in order, a string or vector a count
-// and its items, an optional or variant a tag and its value. Numbers are little-endian.
+// The binary encoding of messages. A struct is its members in order, a string or container a
+// count and its items, an optional or variant a tag and its value. Numbers are little-endian.
 #pragma once
 
 #include <bit>
+#include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -41,6 +44,22 @@ class Writer {
     put(static_cast<std::uint32_t>(items.size()));
     for (const T& item : items) put(item);
   }
+
+  template <class T>
+  void put(const std::set<T>& items) {
+    put(std::vector<T>(items.begin(), items.end()));
+  }
+
+  template <class Key, class T>
+  void put(const std::map<Key, T>& items) {
+    put(static_cast<std::uint32_t>(items.size()));
+    for (const auto& [key, item] : items) {
+      put(key);
+      put(item);
+    }
+  }
+
+  void put(std::chrono::milliseconds duration) { put(duration.count()); }
 
   template <class T>
   void put(const std::optional<T>& value) {
@@ -81,6 +100,20 @@ class Reader {
   void get(std::vector<T>& items) {
     // Grown item by item, so that a false count cannot reserve memory.
     for (auto count = read<std::uint32_t>(); count > 0; --count) get(items.emplace_back());
+  }
+
+  template <class T>
+  void get(std::set<T>& items) {
+    for (auto count = read<std::uint32_t>(); count > 0; --count) items.insert(read<T>());
+  }
+
+  template <class Key, class T>
+  void get(std::map<Key, T>& items) {
+    for (auto count = read<std::uint32_t>(); count > 0; --count) get(items[read<Key>()]);
+  }
+
+  void get(std::chrono::milliseconds& duration) {
+    duration = std::chrono::milliseconds(read<std::chrono::milliseconds::rep>());
   }
 
   template <class T>

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
+#include <queue>
+#include <utility>
 
 namespace ripstop {
 
@@ -10,6 +13,21 @@ EngineRange share_of(EngineRange range, std::uint32_t rank, std::uint32_t worker
     return range.begin + (of * (range.size() / workers)) + std::min(of, range.size() % workers);
   };
   return {start(rank), start(rank + 1)};
+}
+
+std::vector<std::uint32_t> counts_by_speed(std::uint32_t engines,
+                                           std::span<const double> engine_s) {
+  using Offer = std::pair<double, std::size_t>;  // When a worker would be done with one more.
+  std::priority_queue<Offer, std::vector<Offer>, std::greater<>> offers;
+  for (std::size_t rank = 0; rank < engine_s.size(); ++rank) offers.emplace(engine_s[rank], rank);
+  std::vector<std::uint32_t> counts(engine_s.size());
+  for (std::uint32_t engine = 0; engine < engines; ++engine) {
+    const auto [done_s, rank] = offers.top();
+    offers.pop();
+    ++counts[rank];
+    offers.emplace(done_s + engine_s[rank], rank);
+  }
+  return counts;
 }
 
 std::vector<EngineRange> subtrees_of(EngineRange range, std::uint32_t engines) {

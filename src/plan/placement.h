@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace ripstop {
@@ -19,6 +20,10 @@ struct EngineRange {
 /// The part of `range` that falls to `rank` of `workers`. Parts are contiguous and differ by at
 /// most one engine; the longer ones come first, and those of spares are empty.
 EngineRange share_of(EngineRange range, std::uint32_t rank, std::uint32_t workers);
+
+/// How many of `engines` each worker takes so that the last is done soonest, if one engine takes it
+/// `engine_s`.
+std::vector<std::uint32_t> counts_by_speed(std::uint32_t engines, std::span<const double> engine_s);
 
 /// Cuts `range` into the fewest whole subtrees of the fixed tree over `engines`.
 std::vector<EngineRange> subtrees_of(EngineRange range, std::uint32_t engines);

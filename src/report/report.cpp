@@ -1,6 +1,6 @@
 #include "report/report.h"
 
-#include "coordinator/control.h"
+#include "cluster/control.h"
 #include "report/curves.h"
 #include "report/events.h"
 #include "report/timeline.h"

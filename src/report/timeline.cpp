@@ -74,7 +74,8 @@ void Timeline::take(const json::object& event) {
     ending_ = name == "done" ? "finished" : (name == "stop" ? "stopped" : "failed");
     message_ = clipped(text_at(event, "message"));
     mark(name, event);
-  } else if (among(name, {"start", "resume", "rollback", "checkpoint", "warning"})) {
+  } else if (among(name, {"start", "resume", "rollback", "checkpoint", "warning", "takeover",
+                          "pause", "continue"})) {
     mark(name, event);
   }
 }
@@ -108,7 +109,7 @@ void Timeline::mark(std::string_view kind, const json::object& event) {
   for (const std::string_view key : {"step", "from_step", "worker", "workers", "pid"}) {
     if (event.contains(key)) mark[key] = whole_at(event, key);
   }
-  for (const std::string_view key : {"cause", "message", "traceback"}) {
+  for (const std::string_view key : {"cause", "host", "message", "traceback"}) {
     if (event.contains(key)) mark[key] = clipped(text_at(event, key));
   }
   marks_[std::string(kind)].push_back(std::move(mark));

@@ -23,6 +23,9 @@ class BufferPool {
     return idle != buffers_.end() ? *idle : buffers_.emplace_back(link_.allocate(size));
   }
 
+  /// The buffers so far are not used again.
+  void retire() { buffers_.clear(); }
+
  private:
   Link& link_;
   std::vector<std::shared_ptr<const Buffer>> buffers_;

@@ -28,13 +28,23 @@ std::optional<Skip> Job::Impl::enter(CallSpec spec, const DataOptions& data) {
   spec.settings.push_back({"seed", fmt::to_string(options.seed)});
   spec.settings.push_back({"batch_size", fmt::to_string(data.batch_size)});
   spec.settings.push_back({"samples", fmt::to_string(data.samples)});
+  spec.settings.push_back({"exact", options.exact ? "True" : "False"});
   auto answer = session.enter(std::move(spec), options.device);
   if (auto* skip = std::get_if<Skip>(&answer)) return std::move(*skip);
-  if (const Admit& admit = std::get<Admit>(answer); admit.state) {
-    session.restore(*admit.state, *this);
-    cursor = admit.cursor;
-  }
+  admit(std::get<Admit>(answer));
   return std::nullopt;
+}
+
+void Job::Impl::admit(const Admit& admission) {
+  if (!admission.state) return;
+  session.restore(*admission.state, *this);
+  cursor = admission.cursor;
+}
+
+void Job::Impl::skip_loop(const Skip& skip) {
+  if (skip.file) session.restore(*skip.file, *this);
+  cursor = skip.cursor;
+  result = skip.result;
 }
 
 Request Job::Impl::end_request() const {
@@ -95,9 +105,7 @@ void Job::begin_steps(const StepsOptions& options) {
                                .max_steps = options.max_steps},
                               options.data);
   if (skip) {
-    if (skip->file) job.session.restore(*skip->file, job);
-    job.cursor = skip->cursor;
-    job.result = skip->result;
+    job.skip_loop(*skip);
     feed.close(job.cursor);
     return;
   }
@@ -127,8 +135,19 @@ std::optional<Step> Job::next_step() {
       job.feed->prepare(at);
       return step();
     }
+    if (const auto* admission = std::get_if<Admit>(&answer)) {
+      job.admit(*admission);
+      loop.step.reset();
+      return next_step();
+    }
+    if (const auto* skip = std::get_if<Skip>(&answer)) {
+      job.skip_loop(*skip);
+      job.session.activity = {};
+      job.close_loop();
+      return std::nullopt;
+    }
   }
-  job.session.end_call(job.end_request(), job);
+  if (const auto skip = job.session.end_call(job.end_request(), job)) job.skip_loop(*skip);
   job.close_loop();
   return std::nullopt;
 }
@@ -144,6 +163,7 @@ Step Job::step() const {
   return {at.step,
           at.epoch,
           job.loop->place.workers,
+          job.loop->place.on_devices,
           at.step_in_epoch == 0,
           next.step_in_epoch == 0,
           job.feed->exhausted_at(next),
@@ -163,7 +183,7 @@ void Job::leave_steps() {
 }
 
 void Job::stop() {
-  if (impl_->looping) impl_->session.link().send(StopCall{});
+  if (impl_->looping) impl_->session.ask_to_halt();
 }
 
 void Job::set_result(std::string result) {

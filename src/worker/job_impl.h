@@ -49,6 +49,10 @@ class Job::Impl : public State {
 
   /// Enters the script's next call. Returns its record if it has ended already.
   std::optional<Skip> enter(CallSpec spec, const DataOptions& data);
+  void admit(const Admit& admission);
+  /// Takes the end of a training call from its record.
+  void skip_loop(const Skip& skip);
+  void skip_evaluation(Skip skip);
   [[nodiscard]] Request boundary_request() const;
   [[nodiscard]] Request end_request() const;
   void close_loop();

@@ -75,12 +75,20 @@ void Job::Impl::finish_pass() {
   }
 }
 
+void Job::Impl::skip_evaluation(Skip skip) {
+  SkippedEvaluation& record =
+      skipped_evaluation.emplace(SkippedEvaluation{std::move(skip.metrics)});
+  if (!skip.file) return;
+  record.file = session.link().open(*skip.file);
+  record.tensors = read_safetensors(record.file->bytes).tensors;
+}
+
 const Pass& Job::Impl::committed_pass() const {
   if (!pass || !pass->committed()) throw UsageError("no pass has been committed");
   return *pass;
 }
 
-void Job::begin_gradient(std::span<const Parameter> parameters) {
+void Job::begin_gradient(std::span<const Parameter> parameters, DeviceSums* sums) {
   Impl& job = *impl_;
   if (!job.loop || !job.loop->step) throw UsageError("this step has ended");
   job.drop_pass();
@@ -88,6 +96,7 @@ void Job::begin_gradient(std::span<const Parameter> parameters) {
     job.memory.layout = GradientLayout(parameters);
     job.memory.parameters.assign(parameters.begin(), parameters.end());
   }
+  job.memory.device_sums = sums;
   const Impl::Loop& loop = *job.loop;
   const Cursor& at = loop.step.value();
   job.begin_pass({.purpose = loop.committed(job.cursor) ? Purpose::kRepeat : Purpose::kGradient,
@@ -95,7 +104,9 @@ void Job::begin_gradient(std::span<const Parameter> parameters) {
                   .engines = job.feed->engines_at(at),
                   .samples = job.feed->samples_at(at),
                   .end_step = job.feed->end_step(),
-                  .draw = job.feed->draw_digest(at)},
+                  .draw = job.feed->draw_digest(at),
+                  .layout = job.memory.layout.digest(),
+                  .on_device = sums != nullptr},
                  &job.memory);
 }
 
@@ -117,15 +128,17 @@ void Job::begin_evaluation(const DataOptions& data, bool gather) {
                         .settings = {{"gather", gather ? "True" : "False"}},
                         .fingerprint = data.fingerprint};
     if (auto skip = job.enter(spec, data)) {
-      auto& record =
-          job.skipped_evaluation.emplace(Impl::SkippedEvaluation{std::move(skip->metrics)});
-      if (skip->file) {
-        record.file = job.session.link().open(*skip->file);
-        record.tensors = read_safetensors(record.file->bytes).tensors;
-      }
+      job.skip_evaluation(std::move(*skip));
       return;
     }
-    job.session.arrive({.cursor = job.cursor}, job);
+    ToWorker answer = job.session.arrive({.cursor = job.cursor}, job);
+    while (std::holds_alternative<Admit>(answer)) {
+      answer = job.session.arrive({.cursor = job.cursor}, job);
+    }
+    if (auto* skip = std::get_if<Skip>(&answer)) {
+      job.skip_evaluation(std::move(*skip));
+      return;
+    }
   }
   // The batches are the engines of a single step.
   job.evaluation = {data.samples, data.batch_size, static_cast<std::uint32_t>(batches)};
@@ -172,8 +185,8 @@ std::vector<MicroBatch> Job::upcoming(std::size_t count) const {
   for (std::size_t ahead = 0; ahead < count; ++ahead) {
     at = feed.after(at);
     if (at.step_in_epoch == 0 || feed.exhausted_at(at)) break;
-    const EngineRange share =
-        share_of({0, feed.engines_at(at)}, loop.place.rank, loop.place.workers);
+    if (feed.engines_at(at) != feed.engines_at(loop.step.value())) break;
+    const EngineRange share = job.pass->share();
     for (std::uint32_t engine = share.begin; engine < share.end && batches.size() < count;
          ++engine) {
       batches.push_back(feed.batch(at, engine));
@@ -192,6 +205,10 @@ const std::vector<Tensor>& Job::tensors() const {
   return skipped ? skipped->tensors : impl_->committed_pass().tensors();
 }
 
+double Job::gradient_weight() const {
+  return impl_->committed_pass().commit().weight;
+}
+
 GradientForm Job::gradient_form(std::size_t parameter) const {
   return impl_->memory.layout.form(impl_->committed_pass().sums(), parameter);
 }
@@ -202,7 +219,7 @@ std::vector<std::int64_t> Job::gradient_rows(std::size_t parameter) const {
 
 void Job::read_gradient(std::size_t parameter, void* out) const {
   const Pass& pass = impl_->committed_pass();
-  if (pass.evaluates()) throw UsageError("an evaluation has no gradient");
+  if (pass.sums().empty()) throw UsageError("this pass has no gradient in the Job's memory");
   pass.read_gradient(parameter, out);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -21,6 +22,10 @@ class Link {
 
   /// Blocks for the next message. Lead, Lend and Revoke stay inside the link.
   virtual ToWorker receive() = 0;
+  /// The same, if one has come.
+  virtual std::optional<ToWorker> poll() = 0;
+
+  [[nodiscard]] virtual std::chrono::duration<double> now() const = 0;
 
   /// Follows the latest Lead that has arrived. Any thread may call it.
   virtual bool is_leader() = 0;

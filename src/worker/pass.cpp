@@ -8,11 +8,34 @@
 
 #include "checkpoint/safetensors.h"
 #include "ripstop/errors.h"
+#include "worker/party.h"
 
 namespace ripstop {
 
 Pass::Pass(Session& session, const Plan& plan, GradientMemory* memory)
-    : session_(session), memory_(memory), subtrees_(plan.subtrees.begin(), plan.subtrees.end()) {}
+    : session_(session), memory_(memory) {
+  begin(plan);
+}
+
+void Pass::begin(const Plan& plan) {
+  subtrees_.assign(plan.subtrees.begin(), plan.subtrees.end());
+  share_ = subtrees_.empty() ? EngineRange{}
+                             : EngineRange{subtrees_.front().begin, subtrees_.back().end};
+  piece_ = {};
+  pending_.clear();
+  gathered_ = {};
+  sums_.clear();
+  reduced_ = nullptr;
+  exchanged_.clear();
+  held_.clear();
+  if (evaluates()) return;
+  if (std::exchange(memory_->recalls, session_.recalls()) != session_.recalls()) {
+    for (BufferPool* pool : {&memory_->sums, &memory_->replicas, &memory_->model_buffers}) {
+      pool->retire();
+    }
+  }
+  if (memory_->device_sums != nullptr) memory_->device_sums->clear();
+}
 
 const Buffer& Pass::hold(std::shared_ptr<const Buffer> buffer) {
   return *held_.emplace_back(std::move(buffer));
@@ -20,19 +43,29 @@ const Buffer& Pass::hold(std::shared_ptr<const Buffer> buffer) {
 
 std::optional<std::uint32_t> Pass::next_engine() {
   if (computing_) throw UsageError("the previous micro-batch has not been submitted");
-  while (subtrees_.empty() && !commit_) {
-    ToWorker message = session_.receive();
-    if (const auto* plan = std::get_if<Plan>(&message)) {
-      subtrees_.assign(plan->subtrees.begin(), plan->subtrees.end());
-    } else if (const auto* order = std::get_if<Reduce>(&message)) {
-      reduce(*order);
-    } else {
-      accept(std::get<Commit>(std::move(message)));
-    }
+  while (!commit_) {
+    std::optional<ToWorker> message = subtrees_.empty() ? session_.receive() : session_.poll();
+    if (!message) break;
+    handle(std::move(*message));
   }
   if (commit_) return std::nullopt;
   computing_ = true;
+  computing_since_ = session_.link().now();
   return subtrees_.front().begin + static_cast<std::uint32_t>(piece_.reports.size());
+}
+
+void Pass::handle(ToWorker message) {
+  if (const auto* plan = std::get_if<Plan>(&message)) {
+    subtrees_.insert(subtrees_.end(), plan->subtrees.begin(), plan->subtrees.end());
+  } else if (const auto* slice = std::get_if<Reduce>(&message)) {
+    reduce(*slice);
+  } else if (const auto* order = std::get_if<Exchange>(&message)) {
+    if (std::optional<ToWorker> next = exchange(*order)) handle(session_.accept(std::move(*next)));
+  } else if (const auto* recall = std::get_if<Recall>(&message)) {
+    begin(session_.start_over(*recall));
+  } else if (!std::holds_alternative<Post>(message)) {
+    accept(std::get<Commit>(std::move(message)));
+  }
 }
 
 std::vector<std::uint32_t> Pass::queued(std::size_t count) const {
@@ -59,7 +92,7 @@ void Pass::submit(const Contribution& contribution) {
   if (evaluates()) {
     gathered_.append(contribution.tensors);
   } else {
-    fold(engine, contribution);
+    if (memory_->device_sums == nullptr) fold(engine, contribution);
     if (engine == 0 && !contribution.tensors.empty()) {
       const Snapshot buffers{contribution.tensors, {}};
       const SafetensorsWriter writer(buffers);
@@ -68,7 +101,8 @@ void Pass::submit(const Contribution& contribution) {
       piece_.piece.tensors = out.id;
     }
   }
-  piece_.reports.push_back({contribution.weight, contribution.metrics, contribution.shard});
+  piece_.reports.push_back({contribution.weight, contribution.metrics, contribution.shard,
+                            (session_.link().now() - computing_since_).count()});
   computing_ = false;
   if (engine + 1 == subtree.end) {
     publish_piece();
@@ -108,7 +142,7 @@ void Pass::publish_piece() {
     piece_.piece.tensors = hold(publish(session_.link(), {gathered_.tensors(), {}})).id;
     gathered_ = {};
   }
-  session_.link().send(std::exchange(piece_, {}));
+  session_.report(std::exchange(piece_, {}));
 }
 
 void Pass::open_sums(const std::vector<Piece>& pieces) {
@@ -116,7 +150,6 @@ void Pass::open_sums(const std::vector<Piece>& pieces) {
   for (const Piece& piece : pieces) {
     sums_.push_back({piece.engines.begin, hold(session_.link().open(piece.sum.value())).bytes});
   }
-  memory_->layout.check(sums_);
 }
 
 void Pass::reduce(const Reduce& order) {
@@ -126,13 +159,48 @@ void Pass::reduce(const Reduce& order) {
   session_.link().send(Reduced{order.slice, reduced_->id});
 }
 
+std::optional<ToWorker> Pass::exchange(const Exchange& order) {
+  OrderedParty party(session_, order);
+  const auto since = TimeMeter::Clock::now();
+  try {
+    Exchanged done{order.party};
+    if (memory_->device_sums != nullptr) {
+      memory_->device_sums->exchange(party);
+    } else {
+      done.pieces = exchange_between_hosts(order, party);
+    }
+    session_.link().send(done);
+  } catch (const Error& error) {
+    session_.link().send(ExchangeFailed{order.party, error.what(), party.blamed});
+  }
+  session_.time.add_waiting(since);
+  return std::move(party.next);
+}
+
+std::vector<Piece> Pass::exchange_between_hosts(const Exchange& order, Party& party) {
+  if (!session_.transport) throw UsageError("the program has given its Worker no Transport");
+  exchanged_.clear();  // The coordinator has dropped the result of an earlier exchange.
+  std::vector<SharedSum> own;
+  own.reserve(order.pieces.size());
+  for (const Piece& piece : order.pieces) {
+    own.push_back({piece.engines, session_.link().open(piece.sum.value())});
+  }
+  const std::size_t size = memory_->layout.size_bytes();
+  const SumBuffers buffers{[&] { return memory_->sums.take(size); },
+                           [&] { return memory_->replicas.take(size); }};
+  exchanged_ = exchange_sums(memory_->layout, own, buffers, *session_.transport, party);
+  std::vector<Piece> pieces;
+  pieces.reserve(exchanged_.size());
+  for (const SharedSum& sum : exchanged_) pieces.push_back({sum.engines, sum.buffer->id});
+  return pieces;
+}
+
 void Pass::accept(Commit commit) {
   Link& link = session_.link();
   if (!evaluates()) open_sums(commit.pieces);
   for (const BufferId slice : commit.slices) slices_.emplace_back(hold(link.open(slice)).bytes);
-  for (const Piece& piece : commit.pieces) {
-    if (!piece.tensors) continue;
-    Snapshot part = read_safetensors(hold(link.open(*piece.tensors)).bytes);
+  for (const BufferId tensors : commit.tensors) {
+    Snapshot part = read_safetensors(hold(link.open(tensors)).bytes);
     if (evaluates()) {
       gathered_.append(part.tensors);
     } else {

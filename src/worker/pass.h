@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "collective/gradient_sum.h"
+#include "collective/host_exchange.h"
 #include "ripstop/job.h"
 #include "worker/buffer_pool.h"
 #include "worker/gathered.h"
@@ -16,12 +17,15 @@ namespace ripstop {
 
 /// What gradient passes keep from step to step.
 struct GradientMemory {
-  explicit GradientMemory(Link& link) : sums(link), model_buffers(link) {}
+  explicit GradientMemory(Link& link) : sums(link), replicas(link), model_buffers(link) {}
 
   std::vector<Parameter> parameters;
   GradientLayout layout{{}};
+  DeviceSums* device_sums = nullptr;
   BufferPool sums;
+  BufferPool replicas;
   BufferPool model_buffers;
+  std::uint32_t recalls = 0;  ///< The session's, when the pools were last used.
 };
 
 /// One worker's side of a round: it works through the subtrees that it is given, publishes each as
@@ -39,6 +43,8 @@ class Pass {
 
   /// Up to `count` engines that are planned and not yet begun.
   [[nodiscard]] std::vector<std::uint32_t> queued(std::size_t count) const;
+  /// The engines that it was given at first.
+  [[nodiscard]] EngineRange share() const { return share_; }
   [[nodiscard]] bool evaluates() const { return memory_ == nullptr; }
   [[nodiscard]] bool committed() const { return commit_.has_value(); }
 
@@ -55,6 +61,11 @@ class Pass {
     std::shared_ptr<const Buffer> buffer;
   };
 
+  void begin(const Plan& plan);
+  void handle(ToWorker message);
+  /// Returns the message that has broken it off, if one has.
+  std::optional<ToWorker> exchange(const Exchange& order);
+  std::vector<Piece> exchange_between_hosts(const Exchange& order, Party& party);
   void fold(std::uint32_t engine, const Contribution& contribution);
   void publish_piece();
   void open_sums(const std::vector<Piece>& pieces);
@@ -65,13 +76,16 @@ class Pass {
   Session& session_;
   GradientMemory* memory_;
   std::deque<EngineRange> subtrees_;
+  EngineRange share_;
   bool computing_ = false;
+  std::chrono::duration<double> computing_since_{};
 
   Computed piece_;  // The first of `subtrees_`, so far.
   std::vector<Pending> pending_;
   Gathered gathered_;
 
   std::vector<std::shared_ptr<const Buffer>> held_;
+  std::vector<SharedSum> exchanged_;
   const Buffer* reduced_ = nullptr;
   std::vector<PartialSum> sums_;
   std::vector<std::span<const std::byte>> slices_;

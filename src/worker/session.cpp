@@ -49,17 +49,57 @@ Session::Session(std::unique_ptr<Link> link)
   if (link_->welcome().threads != 0) threads = link_->welcome().threads;
 }
 
-ToWorker Session::receive() {
-  if (!dismissal_) {
-    const auto since = TimeMeter::Clock::now();
-    ToWorker message = link_->receive();
-    time.add_waiting(since);
-    const auto* dismiss = std::get_if<Dismiss>(&message);
-    if (dismiss == nullptr) return message;
+ToWorker Session::accept(ToWorker message) {
+  if (const auto* dismiss = std::get_if<Dismiss>(&message)) {
     dismissal_ = dismiss->outcome;
+    if (dismissal_->kind == Outcome::Kind::kFailed) throw JobFailed(dismissal_->message);
+    throw Dismissed(dismissal_->message);
   }
-  if (dismissal_->kind == Outcome::Kind::kFailed) throw JobFailed(dismissal_->message);
-  throw Dismissed(dismissal_->message);
+  if (const auto* commit = std::get_if<Commit>(&message)) {
+    standing_.metrics = commit->metrics;
+    if (commit->halting) halting_ = true;
+  }
+  return message;
+}
+
+ToWorker Session::receive() {
+  if (dismissal_) return accept(Dismiss{*dismissal_});
+  if (solo_) {
+    Round& round = solo_->round.value();
+    round.deliver(round.advance().value());
+    return accept(std::get<Send>(solo_->effects.back()).message);
+  }
+  const auto since = TimeMeter::Clock::now();
+  ToWorker message = link_->receive();
+  time.add_waiting(since);
+  return accept(std::move(message));
+}
+
+std::optional<ToWorker> Session::poll() {
+  std::optional<ToWorker> message = solo_ ? std::nullopt : link_->poll();
+  return message ? std::optional(accept(std::move(*message))) : std::nullopt;
+}
+
+void Session::report(const Computed& computed) {
+  if (solo_) {
+    solo_->round.value().receive(link_->welcome().worker, computed);
+  } else {
+    link_->send(computed);
+  }
+}
+
+void Session::ask_to_halt() {
+  halting_ = true;
+  link_->send(StopCall{});
+}
+
+void Session::answer(const Recall& recall) {
+  ++recalls_;
+  led_ = false;
+  standing_.ticket = recall.ticket;
+  standing_.halting = halting_;
+  standing_.device = entry_.device;
+  link_->send(standing_);
 }
 
 std::variant<Skip, Admit> Session::enter(CallSpec spec, const std::string& device) {
@@ -69,32 +109,75 @@ std::variant<Skip, Admit> Session::enter(CallSpec spec, const std::string& devic
         "another Job's loop is still running. Let it end before this one begins, and evaluate "
         "within a loop through the Job that runs it.");
   }
-  link_->send(Enter{calls_++, std::move(spec), threads.value_or(1), environment, device});
-  time = {};
-  ToWorker answer = receive();
-  if (auto* skip = std::get_if<Skip>(&answer)) {
-    led_ = link_->is_leader();
-    return std::move(*skip);
-  }
-  in_call_ = true;
+  entry_ = {calls_++, std::move(spec), threads.value_or(1), environment, device};
+  ToWorker answer = enter_again();
+  if (auto* skip = std::get_if<Skip>(&answer)) return std::move(*skip);
   return std::get<Admit>(answer);
 }
 
+ToWorker Session::enter_again() {
+  standing_ = {.at = {.call = entry_.call}};
+  halting_ = false;
+  link_->send(entry_);
+  ToWorker message = receive();
+  while (const auto* recall = std::get_if<Recall>(&message)) {
+    answer(*recall);
+    link_->send(entry_);
+    message = receive();
+  }
+  time = {};
+  in_call_ = std::holds_alternative<Admit>(message);
+  if (!in_call_) led_ = link_->is_leader();
+  // Hosts with other numbers of cores may have decided differently.
+  threads = in_call_ ? std::get<Admit>(message).threads : std::get<Skip>(message).threads;
+  return message;
+}
+
 ToWorker Session::arrive(const Request& request, State& state) {
-  link_->send(Arrive{request, request.purpose == Purpose::kBoundary ? time.lap() : std::nullopt});
+  const bool boundary = request.purpose == Purpose::kBoundary;
+  standing_.request = request;
+  if (boundary) standing_.at.boundary = request.cursor.step;
+  standing_.at.barriers = boundary ? 0 : standing_.at.barriers + 1;
+  if (solo_) return go_on_alone();
+  link_->send(Arrive{request, boundary ? time.lap() : std::nullopt});
+  return wait_at_barrier(state);
+}
+
+ToWorker Session::wait_at_barrier(State& state) {
   while (true) {
     ToWorker message = receive();
     if (std::holds_alternative<Audit>(message)) {
       link_->send(Audited{digests_of(state.capture())});
-    } else if (std::holds_alternative<Capture>(message)) {
-      link_->send(Captured{publish(*link_, state.capture())->id});
+    } else if (const auto* capture = std::get_if<Capture>(&message)) {
+      link_->send(Captured{publish(*link_, state.capture())->id, capture->for_own_host});
     } else if (const auto* admit = std::get_if<Admit>(&message)) {
       restore(admit->state.value(), state);
-      link_->send(Arrive{request});
+      link_->send(Arrive{standing_.request.value()});
+    } else if (const auto* recall = std::get_if<Recall>(&message)) {
+      answer(*recall);
     } else {
-      return message;
+      return std::holds_alternative<Detach>(message) ? go_on_alone() : message;
     }
   }
+}
+
+Plan Session::start_over(const Recall& recall) {
+  answer(recall);
+  FixedState never_asked_for({});
+  return std::get<Plan>(wait_at_barrier(never_asked_for));
+}
+
+ToWorker Session::go_on_alone() {
+  const Request& request = standing_.request.value();
+  if (request.purpose == Purpose::kBoundary || request.purpose == Purpose::kEnd) {
+    solo_.reset();
+    entry_.reached = request.purpose == Purpose::kEnd ? Reached::kEnd : Reached::kBoundary;
+    return enter_again();
+  }
+  Solo& solo = solo_.emplace(Solo{});
+  solo.round.emplace(request, std::vector<Member>{{link_->welcome().worker}},
+                     std::span(&request.engines, 1), solo.tickets, solo.effects);
+  return std::get<Send>(solo.effects.back()).message;
 }
 
 void Session::restore(BufferId buffer, State& state) {
@@ -102,11 +185,13 @@ void Session::restore(BufferId buffer, State& state) {
   state.restore(read_safetensors(file->bytes));
 }
 
-void Session::end_call(const Request& request, State& state) {
-  arrive(request, state);
+std::optional<Skip> Session::end_call(const Request& request, State& state) {
+  ToWorker answer = arrive(request, state);
   in_call_ = false;
   led_ = link_->is_leader();
   activity = {};
+  auto* skip = std::get_if<Skip>(&answer);
+  return skip != nullptr ? std::optional(std::move(*skip)) : std::nullopt;
 }
 
 void Session::end_call_later(const Request& request, State& state) {
@@ -118,7 +203,9 @@ void Session::end_call_later(const Request& request, State& state) {
 void Session::settle() {
   if (const std::optional<Parting> parting = std::exchange(parting_, std::nullopt)) {
     FixedState state(read_safetensors(parting->state->bytes));
+    const std::uint32_t recalls = recalls_;
     arrive(parting->request, state);
+    led_ &= recalls == recalls_;  // The script has gone on long since, whatever it is told now.
     in_call_ = false;
     activity = {};
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "coordinator/round.h"
 #include "ripstop/state.h"
 #include "worker/link.h"
 #include "worker/time_meter.h"
@@ -18,7 +20,7 @@ namespace ripstop {
 std::shared_ptr<const Buffer> publish(Link& link, const Snapshot& snapshot);
 
 /// A worker's conversation with the coordinator outside of passes. It numbers the script's calls,
-/// and answers what is asked at barriers.
+/// and answers what is asked at barriers. While it is detached, it plans its own passes.
 class Session {
  public:
   /// What the worker is doing, for the report if it fails.
@@ -39,19 +41,31 @@ class Session {
 
   /// The next message. Throws Dismissed or JobFailed in place of returning Dismiss.
   ToWorker receive();
+  /// The same, if one has come.
+  std::optional<ToWorker> poll();
+  /// Does for a message from the link what those two do.
+  ToWorker accept(ToWorker message);
+  void report(const Computed& computed);
+  /// Any thread may call it.
+  void ask_to_halt();
+  /// How often it has been recalled. After each time, others may still read its old buffers.
+  [[nodiscard]] std::uint32_t recalls() const { return recalls_; }
 
   /// Announces the script's next call.
   std::variant<Skip, Admit> enter(CallSpec spec, const std::string& device);
 
   /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt
-  /// or Plan.
+  /// or Plan; or, if the job has gone on without this worker, what `enter` would.
   ToWorker arrive(const Request& request, State& state);
+
+  /// Answers a recall that has come in a pass, which begins again with the plan returned.
+  Plan start_over(const Recall& recall);
 
   /// Restores `state` from a buffer that the last message has named.
   void restore(BufferId buffer, State& state);
 
-  /// Arrives at the end of the call.
-  void end_call(const Request& request, State& state);
+  /// Arrives at the end of the call. Returns its record if it has ended without this worker.
+  std::optional<Skip> end_call(const Request& request, State& state);
 
   /// Copies `state` now, and leaves `end_call` to `settle`.
   void end_call_later(const Request& request, State& state);
@@ -64,6 +78,7 @@ class Session {
   TimeMeter time;
   std::optional<std::uint32_t> threads;
   std::vector<Field> environment;
+  std::unique_ptr<Transport> transport;
 
  private:
   struct Parting {
@@ -71,11 +86,28 @@ class Session {
     std::shared_ptr<const Buffer> state;
   };
 
+  /// The round of a pass that this worker does alone.
+  struct Solo {
+    Tickets tickets;
+    Effects effects;
+    std::optional<Round> round;
+  };
+
+  void answer(const Recall& recall);
+  ToWorker enter_again();
+  ToWorker wait_at_barrier(State& state);
+  ToWorker go_on_alone();
+
   std::unique_ptr<Link> link_;
   std::uint32_t calls_ = 0;
   std::uint32_t jobs_ = 0;
   bool in_call_ = false;
   bool led_;  // Whether it was the leader when the script came out of its latest call.
+  Enter entry_;
+  Recalled standing_;  // What a new coordinator has to know.
+  std::atomic<bool> halting_ = false;
+  std::uint32_t recalls_ = 0;
+  std::optional<Solo> solo_;
   std::optional<Parting> parting_;
   std::optional<Outcome> dismissal_;
 };

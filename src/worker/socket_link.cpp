@@ -104,15 +104,26 @@ ToWorker SocketLink::receive() {
   return std::exchange(read_ahead_, std::nullopt).value();
 }
 
+void SocketLink::read_ahead() {
+  while (!read_ahead_) {
+    const std::optional<std::string> frame = channel_.poll();
+    if (!frame) break;
+    read_ahead_ = filter(*frame);
+  }
+}
+
+std::optional<ToWorker> SocketLink::poll() {
+  {
+    const std::scoped_lock lock(receiving_);
+    read_ahead();
+    if (!read_ahead_ && !channel_.closed()) return std::nullopt;
+  }
+  return receive();
+}
+
 bool SocketLink::is_leader() {
   // A thread that is receiving keeps the flag up to date.
-  if (const std::unique_lock lock(receiving_, std::try_to_lock); lock) {
-    while (!read_ahead_) {
-      const std::optional<std::string> frame = channel_.poll();
-      if (!frame) break;
-      read_ahead_ = filter(*frame);
-    }
-  }
+  if (const std::unique_lock lock(receiving_, std::try_to_lock); lock) read_ahead();
   return leader_;
 }
 

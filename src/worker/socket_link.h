@@ -17,8 +17,8 @@ namespace ripstop {
 inline constexpr int kLinkFd = 3;
 inline constexpr const char* kLinkVariable = "RIPSTOP_LINK";
 
-/// The link to a server on this host. Heartbeats come from a thread of its own, so a worker that
-/// is merely slow, or holds an interpreter's lock, never looks dead.
+/// The link to the agent, or to the Host in this process. Heartbeats come from a thread of its own,
+/// so a worker that is merely slow, or holds an interpreter's lock, never looks dead.
 class SocketLink : public Link {
  public:
   /// Waits for the Welcome. Throws Dismissed if none will come.
@@ -28,6 +28,10 @@ class SocketLink : public Link {
   [[nodiscard]] const Welcome& welcome() const override { return welcome_; }
   void send(const ToCoordinator& message) override;
   ToWorker receive() override;
+  std::optional<ToWorker> poll() override;
+  [[nodiscard]] std::chrono::duration<double> now() const override {
+    return std::chrono::steady_clock::now().time_since_epoch();
+  }
   bool is_leader() override;
   void leave() noexcept override { leaving_ = true; }
   std::shared_ptr<const Buffer> allocate(std::size_t size) override;
@@ -35,6 +39,7 @@ class SocketLink : public Link {
 
  private:
   std::optional<ToWorker> filter(const std::string& frame);
+  void read_ahead();
   void beat();
 
   Channel channel_;

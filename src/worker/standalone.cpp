@@ -1,55 +1,54 @@
-// A job without an agent: the server runs on a thread of the worker's own process.
+// A job without an agent: the host runs on a thread of the worker's own process.
 #include <unistd.h>
 
 #include <thread>
 
-#include "coordinator/server.h"
+#include "cluster/host.h"
 #include "ripstop/worker.h"
 #include "worker/socket_link.h"
 
 namespace ripstop {
 namespace {
 
-constexpr WorkerId kOnlyWorker = 1;
-
-class ServerThread {
+class HostThread {
  public:
-  ServerThread(const std::filesystem::path& directory, Worker::EventHandler on_event, Fd socket)
+  HostThread(RunSettings settings, Worker::EventHandler on_event, Fd socket)
       : socket_(std::move(socket)) {
-    if (!on_event) on_event = [](std::string_view /*line*/) {};
-    server_.emplace(loop_,
-                    RunSettings{.directory = directory, .evict_after = {}, .standalone = true},
-                    Server::Hooks{.spawn = [this](WorkerId worker) { spawn(worker); },
-                                  .kill = [](WorkerId /*worker*/, bool /*at_once*/) {},
-                                  .event = std::move(on_event),
-                                  .concluded =
-                                      [this](const Outcome& outcome) {
-                                        outcome_ = outcome;
-                                        loop_.stop();
-                                      }});
+    if (!on_event) on_event = [](std::string_view /*line*/, bool /*recorded*/) {};
+    settings.workers = 1;
+    settings.standalone = true;
+    host_.emplace(loop_, settings,
+                  Host::Hooks{.spawn = [this](WorkerId worker) { spawn(worker); },
+                              .kill = [](WorkerId /*worker*/, bool /*at_once*/) {},
+                              .event = std::move(on_event),
+                              .concluded =
+                                  [this](const Outcome& outcome) {
+                                    outcome_ = outcome;
+                                    loop_.stop();
+                                  }});
     thread_ = std::thread([this] { run(); });
   }
 
-  ~ServerThread() {
+  ~HostThread() {
     if (!thread_.joinable()) return;
-    loop_.post(
-        [this] { server_.value().abort({Outcome::Kind::kStopped, "the worker was closed"}); });
+    loop_.post([this] { host_.value().abort({Outcome::Kind::kStopped, "the worker was closed"}); });
     thread_.join();
   }
 
-  /// Tells the server that the worker has said its last word, and waits for it to conclude.
+  /// Tells the host that the worker has said its last word, and waits for it to conclude.
   Outcome wait() {
-    loop_.post([this] { server_.value().exited(kOnlyWorker, 0, 0); });
+    loop_.post([this] { host_.value().exited(worker_, 0, 0); });
     if (thread_.joinable()) thread_.join();
     return outcome_;
   }
 
  private:
   void spawn(WorkerId worker) {
-    if (worker == kOnlyWorker) {
-      server_.value().attach(worker, std::move(socket_), ::getpid());
+    if (worker_ == 0) {
+      worker_ = worker;
+      host_.value().attach(worker, std::move(socket_), ::getpid());
     } else {
-      server_.value().abort({Outcome::Kind::kStopped, "the only worker has left"});
+      host_.value().abort({Outcome::Kind::kStopped, "the only worker has left"});
     }
   }
 
@@ -58,39 +57,45 @@ class ServerThread {
       loop_.run();
     } catch (const std::exception& error) {
       outcome_ = {Outcome::Kind::kFailed, error.what()};
-      server_.value().dismiss_all(outcome_);
+      host_.value().dismiss_all(outcome_);
     }
     // Frees the run folder, and wakes the worker if it waits.
-    server_.reset();
+    host_.reset();
     socket_ = {};
   }
 
   Fd socket_;
   EventLoop loop_;
-  std::optional<Server> server_;
+  std::optional<Host> host_;
+  WorkerId worker_ = 0;
   Outcome outcome_;
   std::thread thread_;
 };
 
 class StandaloneLink : public SocketLink {
  public:
-  StandaloneLink(Fd socket, std::unique_ptr<ServerThread> server)
-      : SocketLink(std::move(socket)), server_(std::move(server)) {}
+  StandaloneLink(Fd socket, std::unique_ptr<HostThread> host)
+      : SocketLink(std::move(socket)), host_(std::move(host)) {}
 
-  std::optional<Outcome> close() override { return server_->wait(); }
+  std::optional<Outcome> close() override { return host_->wait(); }
 
  private:
-  std::unique_ptr<ServerThread> server_;
+  std::unique_ptr<HostThread> host_;
 };
 
 }  // namespace
 
 std::unique_ptr<Worker> Worker::standalone(const std::filesystem::path& directory,
                                            EventHandler on_event) {
+  return standalone(RunSettings{.directory = directory, .rules = {.evict_after = {}}},
+                    std::move(on_event));
+}
+
+std::unique_ptr<Worker> Worker::standalone(const RunSettings& settings, EventHandler on_event) {
   auto [ours, theirs] = socket_pair();
-  auto server = std::make_unique<ServerThread>(directory, std::move(on_event), std::move(theirs));
+  auto host = std::make_unique<HostThread>(settings, std::move(on_event), std::move(theirs));
   return std::make_unique<Worker>(
-      std::make_unique<StandaloneLink>(std::move(ours), std::move(server)));
+      std::make_unique<StandaloneLink>(std::move(ours), std::move(host)));
 }
 
 }  // namespace ripstop

@@ -25,6 +25,18 @@ std::uint64_t Worker::seed() const {
   return session_->link().welcome().seed;
 }
 
+std::uint32_t Worker::slot() const {
+  return session_->link().welcome().slot;
+}
+
+bool Worker::networked() const {
+  return session_->link().welcome().networked;
+}
+
+const std::string& Worker::scratch() const {
+  return session_->link().welcome().scratch;
+}
+
 std::optional<std::uint32_t> Worker::threads() const {
   return session_->threads;
 }
@@ -37,6 +49,10 @@ std::uint32_t Worker::threads_for(std::uint32_t engines) {
 
 void Worker::set_environment(std::vector<Field> environment) {
   session_->environment = std::move(environment);
+}
+
+void Worker::set_transport(std::unique_ptr<Transport> transport) {
+  session_->transport = std::move(transport);
 }
 
 std::uint32_t Worker::calls() const {
@@ -65,7 +81,13 @@ void Worker::request_stop(const std::string& cause) {
 
 void Worker::export_tensors(const std::string& name, const Snapshot& snapshot) {
   const auto buffer = publish(session_->link(), snapshot);
-  session_->link().send(Export{name, buffer->id});
+  session_->link().send(Export{name + ".safetensors", buffer->id});
+}
+
+void Worker::export_file(const std::string& path, std::string_view content) {
+  const auto buffer = session_->link().allocate(content.size());
+  std::ranges::copy(std::as_bytes(std::span(content)), buffer->bytes.begin());
+  session_->link().send(Export{path, buffer->id});
 }
 
 bool Worker::can_save_on_fault() const {

@@ -1,4 +1,4 @@
-// The agent, the server and real worker processes, with real sockets, memory files and signals.
+// The agent, the host and real worker processes, with real sockets, memory files and signals.
 #include "agent/agent.h"
 
 #include <fcntl.h>
@@ -16,8 +16,8 @@
 #include "base/file_system.h"
 #include "base/json.h"
 #include "checkpoint/safetensors.h"
-#include "coordinator/control.h"
-#include "coordinator/event_log.h"
+#include "cluster/control.h"
+#include "cluster/event_log.h"
 #include "ripstop/errors.h"
 #include "scratch_directory.h"
 
@@ -55,7 +55,7 @@ class AgentTest : public testing::TestWithParam<bool> {
                          .command = {RIPSTOP_FIT_LINE, "", std::to_string(signal)},
                          .forks = GetParam()};
     if (options.forks) options.command.emplace_back("forks");
-    options.on_event = [&](std::string_view line) {
+    options.on_event = [&](std::string_view line, bool /*recorded*/) {
       const json::value event = parse_object(line);
       const std::string name = string_of(member(event, "event"));
       seen_.push_back(name == "leave" ? string_of(member(event, "cause")) : name);
@@ -108,11 +108,12 @@ TEST_P(AgentTest, AStoppedJobResumesOnOtherWorkers) {
 
 TEST(EventLog, DropsALineThatACrashCutOff) {
   const ScratchDirectory scratch;
-  EventLog(scratch.path()).append("step", {{"step", 6}, {"epoch", 1}, {"loss", 0.5}});
+  EventLog(scratch.path())
+      .append(event_line(1, "step", {{"step", 6}, {"epoch", 1}, {"loss", 0.5}}));
   std::ofstream(scratch.path() / "events.jsonl", std::ios::app) << R"({"time": 1, "event": "st)";
   EXPECT_EQ(read_last_events(scratch.path()).value().state, "interrupted");
 
-  EventLog(scratch.path()).append("stop", {{"message", "why"}});
+  EventLog(scratch.path()).append(event_line(2, "stop", {{"message", "why"}}));
   const LastEvents last = read_last_events(scratch.path()).value();
   EXPECT_EQ(last.state, "stopped");
   EXPECT_EQ(last.message, "why");

@@ -1,6 +1,7 @@
 // The coordinator's decisions, with the test speaking for the workers.
 #include "coordinator/coordinator.h"
 
+#include <algorithm>
 #include <csignal>
 #include <map>
 #include <optional>
@@ -22,6 +23,7 @@ using testing::IsEmpty;
 using Workers = std::vector<WorkerId>;
 
 constexpr std::uint32_t kEngines = 2;
+constexpr HostId kHost = 1;
 constexpr Exit kKilled{.signal = SIGKILL};
 
 Enter entry(std::uint32_t call = 0) {
@@ -55,9 +57,9 @@ Failed exception_in(WorkerId worker, std::uint32_t engine) {
 class CoordinatorTest : public testing::Test {
  protected:
   void start(std::uint32_t workers, const Manifest& manifest = {}) {
-    settings.workers = workers;
     effects.clear();
-    coordinator.emplace(settings, Manifest(manifest));
+    coordinator.emplace(settings, Manifest(manifest),
+                        std::vector<HostEntry>{{kHost, "a", workers}});
     settle();
   }
 
@@ -117,7 +119,8 @@ class CoordinatorTest : public testing::Test {
     std::vector<Message> found;
     for (const Send& send : all<Send>()) {
       const auto* message = std::get_if<Message>(&send.message);
-      if (message != nullptr && send.worker == worker) found.push_back(*message);
+      if (message != nullptr && std::ranges::count(send.workers, worker) != 0)
+        found.push_back(*message);
     }
     return found;
   }
@@ -160,10 +163,12 @@ class CoordinatorTest : public testing::Test {
     if (std::holds_alternative<Save>(effect)) coordinator->saved();
     const auto* send = std::get_if<Send>(&effect);
     if (send == nullptr) return;
-    if (std::holds_alternative<Capture>(send->message)) {
-      coordinator->receive(send->worker, Captured{{send->worker, 2}});
-    } else if (std::holds_alternative<Audit>(send->message)) {
-      coordinator->receive(send->worker, Audited{digests[send->worker]});
+    for (const WorkerId worker : send->workers) {
+      if (const auto* capture = std::get_if<Capture>(&send->message)) {
+        coordinator->receive(worker, Captured{{worker, 2}, capture->for_own_host});
+      } else if (std::holds_alternative<Audit>(send->message)) {
+        coordinator->receive(worker, Audited{digests[worker]});
+      }
     }
   }
 };
@@ -188,7 +193,7 @@ TEST_F(CoordinatorTest, EvictsAFrozenWorkerButNotASlowOne) {
 }
 
 TEST_F(CoordinatorTest, TheStepTimeLimitEvictsTheStuckWorkerButNotThoseThatWaitForIt) {
-  settings.step_timeout = 2s;
+  settings.rules.step_timeout = 2s;
   start_training({1, 2, 3});
   tell({1, 2, 3}, Arrive{gradient(0)});
   compute(1, {0, 1});
@@ -229,7 +234,7 @@ TEST_F(CoordinatorTest, StopsAJobThatMakesNoProgress) {
 
 TEST_F(CoordinatorTest, LosingWorkersThatWereToLeaveIsNoSetback) {
   start_training({1, 2, 3, 4, 5, 6, 7, 8});
-  coordinator->scale(1);
+  coordinator->scale(kHost, 1);
   for (WorkerId worker = 2; worker <= 8; ++worker) exit(worker, kKilled);
   EXPECT_EQ(outcome(), std::nullopt);
 }
@@ -260,16 +265,17 @@ TEST_F(CoordinatorTest, SaysHowWorkersHavePartedWays) {
 
 TEST_F(CoordinatorTest, RefusesAJoinerThatDiffersAndGoesOn) {
   start_training({1});
-  coordinator->scale(4);
+  coordinator->scale(kHost, 4);
   std::vector<Enter> entries(3, entry());
   entries[0].spec.settings = {{"engines", "4"}};
   entries[1].spec.fingerprint = {"b"};
   entries[2].environment = {{"torch", "2.12"}};
   for (WorkerId worker = 2; worker <= 4; ++worker) tell({worker}, entries[worker - 2]);
 
-  EXPECT_THAT(logged("leave", "message"),
-              ElementsAre(HasSubstr("engines=2 and this script asks for 4"),
-                          HasSubstr("other data"), HasSubstr("torch=2.11")));
+  EXPECT_THAT(
+      logged("leave", "message"),
+      ElementsAre(HasSubstr("engines=2 and this script asks for 4"), HasSubstr("other data"),
+                  HasSubstr("the job has torch 2.11 and this worker has torch")));
   EXPECT_EQ(all<Spawn>().size(), 4);
   EXPECT_EQ(outcome(), std::nullopt);
 }
@@ -303,7 +309,7 @@ TEST_F(CoordinatorTest, GivesUpOnAScriptThatFailsBeforeTraining) {
 
 TEST_F(CoordinatorTest, GoesOnWithoutJoinersThatKeepFailing) {
   start_training({1});
-  coordinator->scale(2);
+  coordinator->scale(kHost, 2);
   for (WorkerId worker = 2; worker < 20; ++worker) exit(worker, {.code = 1});
   EXPECT_THAT(logged("warning", "message"), ElementsAre(HasSubstr("is not replaced")));
   EXPECT_EQ(all<Spawn>().size(), 4);

@@ -32,6 +32,13 @@ void Checker::begin_run(const Manifest& manifest) {
   workers_lost_ = 0;
 }
 
+void Checker::take_over(const Manifest& ledger, StepKey last_step) {
+  rewind(last_step);
+  saved_ = ledger.number != 0;
+  joined_.clear();
+  leader_.reset();
+}
+
 std::size_t Checker::rewind(StepKey first) {
   return std::erase_if(committed_, [&](const StepKey& step) { return step >= first; });
 }
@@ -39,10 +46,12 @@ std::size_t Checker::rewind(StepKey first) {
 void Checker::observe(const Effect& effect) {
   if (const auto* send = std::get_if<Send>(&effect)) {
     std::visit(Overloaded{
-                   [&](const Welcome& welcome) { lead(send->worker, welcome.leader); },
-                   [&](const Lead& order) { lead(send->worker, order.leader); },
+                   [&](const Welcome& welcome) { lead(send->workers.at(0), welcome.leader); },
+                   [&](const Lead& order) { lead(send->workers.at(0), order.leader); },
                    [&](const Skip&) { ++tally_["skipped call"]; },
                    [&](const Reduce&) { ++tally_["reduced slice"]; },
+                   [&](const Exchange&) { ++tally_["exchange"]; },
+                   [&](const Detach&) { ++tally_["detached worker"]; },
                    [&](const Halt&) { ++tally_["halt"]; },
                    [](const auto&) {},
                },
@@ -79,10 +88,11 @@ void Checker::observe(const Event& event) {
     ++tally_["leave: " + cause];
     if (cause == "died" || cause == "frozen" || cause == "stuck") ++workers_lost_;
     joined_.erase(worker);
-    departed_.insert(worker);
+    if (cause != "host") departed_.insert(worker);
     lead(worker, false);
   } else if (event.name == "rollback") {
-    require(joined_.empty(), "the job rolled back although a worker had the state");
+    // Workers that were cut off may come back with an earlier state than the job had.
+    require(joined_.empty() || networked_, "the job rolled back although a worker had the state");
     if (rewind(key_of(fields)) > 0) ++tally_["rollback"];
   }
 }
@@ -92,6 +102,9 @@ void Checker::commit(const json::object& step) {
   const auto expected = expected_.losses.find(key);
   require(expected != expected_.losses.end(), "a step committed that the script does not take");
   require(committed_.insert(key).second, "a step committed twice");
+  // They may also bring a later one.
+  if (networked_) committed_.insert(ever_committed_.begin(), ever_committed_.lower_bound(key));
+  ever_committed_.insert(key);
   require(std::cmp_equal(std::distance(expected_.losses.begin(), expected) + 1, committed_.size()),
           "a step committed out of order");
   const double loss = step.at("loss").as_double();
@@ -108,7 +121,8 @@ void Checker::script_ended(std::uint64_t digest, bool as_leader) {
 
 void Checker::conclude(const Outcome& outcome) {
   if (outcome.kind == Outcome::Kind::kFinished) {
-    require(committed_.size() == expected_.losses.size(), "the job finished without some steps");
+    require((networked_ ? ever_committed_ : committed_).size() == expected_.losses.size(),
+            "the job finished without some steps");
     require(leader_ran_end_, "no leader ran the script's end");
   } else if (outcome.kind == Outcome::Kind::kStopped) {
     stopped_in_order_ = !joined_.empty();

@@ -24,9 +24,12 @@ using Tally = std::map<std::string, std::uint64_t>;
 /// Watches one job through all of its runs. Every method may throw Violation.
 class Checker {
  public:
-  Checker(Expectation expected, Tally& tally) : expected_(std::move(expected)), tally_(tally) {}
+  Checker(Expectation expected, Tally& tally, bool networked)
+      : expected_(std::move(expected)), tally_(tally), networked_(networked) {}
 
   void begin_run(const Manifest& manifest);
+  /// A new coordinator begins, which has heard of these things last. No worker may have.
+  void take_over(const Manifest& ledger, StepKey last_step);
   void observe(const Effect& effect);
   /// A worker that is on the roster has run the script's last lines.
   void script_ended(std::uint64_t digest, bool as_leader);
@@ -44,7 +47,9 @@ class Checker {
 
   Expectation expected_;
   Tally& tally_;
+  bool networked_;
   std::set<StepKey> committed_;
+  std::set<StepKey> ever_committed_;
   bool stopped_in_order_ = false;  // The last run ended by a stop, with the state at hand.
 
   // Of the present run.

@@ -31,14 +31,25 @@ class Process::SimulatedLink : public Link {
     return message;
   }
 
+  std::optional<ToWorker> poll() override {
+    return process_.inbox_.empty() ? std::nullopt : std::optional(receive());
+  }
+
+  [[nodiscard]] std::chrono::duration<double> now() const override {
+    return process_.scheduler_.now();
+  }
+
   std::shared_ptr<const Buffer> allocate(std::size_t size) override {
     const BufferId id{process_.id_, ++last_serial_};
     const auto bytes = std::make_shared<Bytes>(size);
     process_.send(Share{id}, bytes);
-    return view(id, bytes, [&process = process_, id] { process.send(Unshare{id}); });
+    auto buffer = view(id, bytes, [&process = process_, id] { process.send(Unshare{id}); });
+    owned_[id] = buffer;
+    return buffer;
   }
 
   std::shared_ptr<const Buffer> open(BufferId id) override {
+    if (id.owner == process_.id_) return std::shared_ptr(owned_.at(id));
     return view(id, process_.received_.buffers.at(id), [] {});
   }
 
@@ -58,13 +69,58 @@ class Process::SimulatedLink : public Link {
   }
 
   Process& process_;
+  std::map<BufferId, std::weak_ptr<const Buffer>> owned_;
   std::uint32_t last_serial_ = 0;
 };
 
-Process::Process(Host& host, WorkerId id)
-    : host_(host),
-      dice_(host.dice_),
-      scheduler_(host.scheduler_),
+/// Like Gloo, it meets the others once for each party, and waits for ever for a peer that is gone.
+class Process::SimulatedTransport : public Transport {
+ public:
+  explicit SimulatedTransport(Process& process) : process_(process) {}
+
+  void all_to_all(Party& party, std::span<const Parcel> outgoing, std::span<const Parcel> incoming,
+                  std::shared_ptr<const void> /*memory*/) override {
+    if (std::exchange(party_, 0) != party.number()) {
+      party.post({});
+      std::size_t met = 0;
+      wait(party, [&] { return (met += party.collect().size()) == party.size(); });
+    }
+    auto& parcels = process_.run_.parcels_;
+    process_.tempt_fate();
+    if (process_.run_.fault_due(1)) {
+      process_.run_.count("broken connection");
+      throw Error("the connection broke");
+    }
+    for (const auto& [rank, bytes] : outgoing) {
+      parcels[{party.number(), party.rank(), rank}].emplace_back(bytes.begin(), bytes.end());
+    }
+    for (const auto& [rank, bytes] : incoming) {
+      std::deque<Bytes>& queue = parcels[{party.number(), rank, party.rank()}];
+      wait(party, [&] { return !queue.empty(); });
+      if (queue.front().size() != bytes.size()) throw Violation("two parcels do not match");
+      std::ranges::copy(queue.front(), bytes.begin());
+      queue.pop_front();
+    }
+    party_ = party.number();
+  }
+
+ private:
+  void wait(Party& party, const std::function<bool()>& done) {
+    for (Millis pause = 1ms; !done(); pause = std::min(2 * pause, 50ms)) {
+      if (party.disbanded()) throw Error("the party is disbanded");
+      process_.sleep(pause);
+    }
+  }
+
+  Process& process_;
+  std::uint64_t party_ = 0;
+};
+
+Process::Process(Run& run, Host& host, WorkerId id)
+    : run_(run),
+      host_(host),
+      dice_(run.dice_),
+      scheduler_(run.scheduler_),
       id_(id),
       pace_(dice_.among({0ms, 5ms, 5ms, 40ms})) {
   fiber_.emplace([this] { main(); });
@@ -76,7 +132,8 @@ void Process::main() {
   sleep(dice_.up_to(dice_.among({0ms, 20ms, 300ms})));
   try {
     Worker worker(std::make_unique<SimulatedLink>(*this));
-    run(host_.world_.script, worker, *this);
+    worker.set_transport(std::make_unique<SimulatedTransport>(*this));
+    simulation::run(run_.world_.script, worker, *this);
     sleep(dice_.up_to(20ms));
     exit({});
   } catch (const Dismissed&) {
@@ -90,7 +147,7 @@ void Process::exit(Exit exit) {
   if (!alive_) return;
   post([this, exit] {
     fiber_.reset();
-    host_.coordinator_->exited(id_, exit);
+    host_.exited(id_, exit);
   });
   alive_ = false;
 }
@@ -102,7 +159,7 @@ void Process::kill() {
 void Process::freeze() {
   if (scheduler_.now() < frozen_until_) return;
   // It may thaw well before its eviction, just before or after it, or never.
-  const Millis evict_after = host_.settings_.evict_after.value();
+  const Millis evict_after = run_.settings_.rules.evict_after.value();
   frozen_until_ = scheduler_.now() + dice_.among<Millis>({dice_.up_to(evict_after), 1h,
                                                           evict_after + dice_.up_to(100ms)});
   stalled_ = true;
@@ -123,18 +180,18 @@ void Process::sleep(Millis duration) {
 }
 
 void Process::tempt_fate(std::uint32_t likelihood) {
-  if (!host_.fault_due(likelihood)) return;
+  if (!run_.fault_due(likelihood)) return;
   const std::uint32_t choice = dice_.between(1, 8);
   if (choice <= 3) {
-    host_.count("crash");
+    run_.count("crash");
     kill();
     sleep(0ms);
   } else if (choice == 4) {
-    host_.count("freeze");
+    run_.count("freeze");
     freeze();
     sleep(0ms);
   } else {
-    scheduler_.after(dice_.up_to(dice_.among({0ms, 10ms})), [&host = host_] { host.disturb(); });
+    scheduler_.after(dice_.up_to(dice_.among({0ms, 10ms})), [&run = run_] { run.disturb(); });
   }
 }
 
@@ -144,15 +201,15 @@ void Process::work() {
 }
 
 void Process::compute(std::uint32_t call, std::uint32_t engine) {
-  if (host_.fault_due(1)) {
-    if (dice_.one_in(2) && host_.world_.thrown.emplace(call, engine).second) {
-      host_.count("exception");
+  if (run_.fault_due(1)) {
+    if (dice_.one_in(2) && run_.world_.thrown.emplace(call, engine).second) {
+      run_.count("exception");
       throw std::runtime_error("a passing fault");
     }
-    const std::optional<Millis> limit = host_.settings_.step_timeout;
-    host_.count(limit ? "hang" : "slow micro-batch");
+    const std::optional<Millis> limit = run_.settings_.rules.step_timeout;
+    run_.count(limit ? "hang" : "slow micro-batch");
     stalled_ |= limit.has_value();
-    sleep(limit ? *limit * dice_.between(1, 2) : 3 * host_.settings_.evict_after.value());
+    sleep(limit ? *limit * dice_.between(1, 2) : 3 * run_.settings_.rules.evict_after.value());
   }
   work();
 }
@@ -162,7 +219,7 @@ void Process::end(std::uint64_t digest, bool as_leader) {
   tempt_fate(20);
   sleep(dice_.up_to(50ms));
   scheduler_.after(0ms, [this, digest, as_leader] {
-    Checker& checker = host_.world_.checker;
+    Checker& checker = run_.world_.checker;
     if (!checker.departed(id_)) checker.script_ended(digest, as_leader);
   });
   sleep(0ms);
@@ -170,7 +227,7 @@ void Process::end(std::uint64_t digest, bool as_leader) {
 
 void Process::post(std::function<void()> arrival) {
   if (!alive_) return;
-  last_sent_arrival_ = std::max(last_sent_arrival_, scheduler_.now() + host_.latency());
+  last_sent_arrival_ = std::max(last_sent_arrival_, scheduler_.now() + run_.latency());
   scheduler_.at(last_sent_arrival_, std::move(arrival));
 }
 
@@ -184,7 +241,7 @@ void Process::beat() {
 }
 
 void Process::deliver(Delivery delivery) {
-  last_arrival_ = std::max(last_arrival_, scheduler_.now() + host_.latency());
+  last_arrival_ = std::max(last_arrival_, scheduler_.now() + run_.latency());
   scheduler_.at(last_arrival_, [this, delivery = std::move(delivery)]() mutable {
     if (const auto* lead = std::get_if<Lead>(&delivery.message)) {
       leader_ = lead->leader;

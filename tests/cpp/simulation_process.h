@@ -18,10 +18,10 @@ class Process : private Surroundings {
   /// A message, and the buffers that it names.
   struct Delivery {
     ToWorker message;
-    std::map<BufferId, std::shared_ptr<Bytes>> buffers;
+    Copies buffers;
   };
 
-  Process(Host& host, WorkerId id);
+  Process(Run& run, Host& host, WorkerId id);
 
   /// Sends it a message, which arrives after the earlier ones.
   void deliver(Delivery delivery);
@@ -37,6 +37,7 @@ class Process : private Surroundings {
 
  private:
   class SimulatedLink;
+  class SimulatedTransport;
 
   void work() override;
   void compute(std::uint32_t call, std::uint32_t engine) override;
@@ -51,6 +52,7 @@ class Process : private Surroundings {
   void post(std::function<void()> arrival);
   ToWorker receive();
 
+  Run& run_;
   Host& host_;
   Dice& dice_;
   Scheduler& scheduler_;

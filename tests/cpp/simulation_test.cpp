@@ -9,7 +9,7 @@
 
 #include <gtest/gtest.h>
 
-#include "simulation_host.h"
+#include "simulation_run.h"
 
 namespace ripstop::simulation {
 namespace {
@@ -30,7 +30,7 @@ std::uint64_t simulate(std::uint64_t seed, Tally& tally, bool traces = false) {
   World world(seed, tally, traces);
   try {
     std::optional<Outcome> outcome;
-    while (!outcome || outcome->kind != Outcome::Kind::kFinished) outcome = Host(world).run();
+    while (!outcome || outcome->kind != Outcome::Kind::kFinished) outcome = Run(world).run();
   } catch (const std::exception& error) {
     ADD_FAILURE() << "RIPSTOP_SIMULATION_SEED=" << seed << ": " << error.what();
   }
@@ -63,11 +63,30 @@ TEST_F(Simulation, EveryScheduleOfFaultsEndsWithTheReferenceBits) {
 
   for (const auto& [name, count] : tally) std::cout << count << '\t' << name << '\n';
   if (seeds < kDefaultSeeds) return;
-  for (const char* name :
-       {"fault: crash", "fault: kill all", "fault: kill the leader", "fault: power cut",
-        "fault: slow micro-batch", "fault: stop", "leave: died", "leave: exception",
-        "leave: frozen", "leave: scale", "leave: signal", "leave: stuck", "late join",
-        "skipped call", "reduced slice", "halt", "rollback", "resume within a call"}) {
+  for (const char* name : {"fault: crash",
+                           "fault: kill all",
+                           "fault: kill the leader",
+                           "fault: power cut",
+                           "fault: slow micro-batch",
+                           "fault: stop",
+                           "leave: died",
+                           "leave: exception",
+                           "leave: frozen",
+                           "leave: scale",
+                           "leave: signal",
+                           "leave: stuck",
+                           "late join",
+                           "skipped call",
+                           "reduced slice",
+                           "halt",
+                           "rollback",
+                           "resume within a call",
+                           "exchange",
+                           "takeover",
+                           "detached worker",
+                           "leave: host",
+                           "released host",
+                           "fault: broken connection"}) {
     EXPECT_GT(tally[name], seeds / 100) << name << " hardly occurred";
   }
 }

@@ -286,16 +286,23 @@ struct BackgroundWrite : Store {
 
   std::optional<BackgroundWriter> writer{std::in_place, disk, store};
 
-  static Fd in_memory(const std::string& text) {
-    Fd file = create_memory_file(0);
-    write_fully(file, bytes_of(text));
-    return file;
+  static std::map<CheckpointNumber, Fd> file_of(CheckpointNumber number) {
+    std::map<CheckpointNumber, Fd> files;
+    files[number] = memory_file_of(content_of(number));
+    return files;
+  }
+
+  std::optional<std::string> flush() {
+    const auto result = std::make_shared<std::promise<std::optional<std::string>>>();
+    writer->flush(
+        [result](std::optional<std::string> error) { result->set_value(std::move(error)); });
+    return result->get_future().get();
   }
 
   std::future<Outcome> start(const Manifest& manifest) {
     const auto outcome = std::make_shared<std::promise<Outcome>>();
     auto future = outcome->get_future();
-    writer->save(manifest, in_memory(content_of(manifest.number)),
+    writer->save(manifest, file_of(manifest.number),
                  [outcome](Outcome error) { outcome->set_value(std::move(error)); });
     return future;
   }
@@ -307,7 +314,7 @@ struct BackgroundWrite : Store {
 
 TEST_F(BackgroundWrite, NeitherSavingNorReadingWaitsForTheDisk) {
   std::promise<void> resume;
-  writer->save(manifest_of(1), in_memory(content_of(1)),
+  writer->save(manifest_of(1), file_of(1),
                [resumed = resume.get_future().share()](const Outcome&) { resumed.wait(); });
   auto second = start(manifest_of(2));
   EXPECT_EQ(read(2), content_of(2));
@@ -319,7 +326,7 @@ TEST_F(BackgroundWrite, NeitherSavingNorReadingWaitsForTheDisk) {
 
 TEST_F(BackgroundWrite, FinishesEverythingBeforeItIsDestroyed) {
   for (const CheckpointNumber number : {1, 2, 3}) start(manifest_of(number));
-  writer->save_as(directory.path() / "final.safetensors", in_memory("model"),
+  writer->save_as(directory.path() / "final.safetensors", memory_file_of("model"),
                   [](const Outcome&) {});
   writer.reset();
   EXPECT_EQ(restart().manifest.value().number, 3U);
@@ -329,10 +336,10 @@ TEST_F(BackgroundWrite, FinishesEverythingBeforeItIsDestroyed) {
 TEST_F(BackgroundWrite, KeepsACheckpointInMemoryUntilTheDiskHasRoom) {
   disk.full = true;
   EXPECT_THAT(start(manifest_of(1)).get(), Optional(HasSubstr("No space")));
-  EXPECT_THAT(writer->flush(), Optional(HasSubstr("No space")));
+  EXPECT_THAT(flush(), Optional(HasSubstr("No space")));
   EXPECT_EQ(read(1), content_of(1));
   disk.full = false;
-  EXPECT_EQ(writer->flush(), std::nullopt);
+  EXPECT_EQ(flush(), std::nullopt);
   EXPECT_EQ(restart().manifest.value().number, 1U);
 }
 

@@ -36,8 +36,8 @@ def muster(step, point="update"):
     return Fault("muster", point, step)
 
 
-def ripstop_command(*arguments):
-    command = [RIPSTOP, *map(str, arguments)]
+def ripstop_command(*arguments, prefix=()):
+    command = [*prefix, RIPSTOP, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 
 
@@ -61,6 +61,7 @@ class Record:
     def __init__(self, scratch, directory=None):
         self.scratch = scratch
         self.dir = directory or scratch / "run"
+        self.plans = scratch  # The plan and the notes, which the hosts of a job share.
 
     @property
     def stdout(self):
@@ -75,7 +76,7 @@ class Record:
         return [event for event in events if not kinds or event["event"] in kinds]
 
     def notes(self, kind):
-        return [note for note in read_lines(self.scratch / "notes.jsonl") if note["kind"] == kind]
+        return [note for note in read_lines(self.plans / "notes.jsonl") if note["kind"] == kind]
 
     def steps(self):
         return [event["step"] for event in self.events("step")]
@@ -102,7 +103,7 @@ class Record:
 
 
 class Run(Record):
-    """A live job: `ripstop run -n workers`, or plain `python` if `workers` is None."""
+    """A live job: `ripstop run -n workers`, without -n for 0, or plain `python` for None."""
 
     def __init__(
         self,
@@ -119,10 +120,16 @@ class Run(Record):
         prefix=(),
         through=None,
         terminal=None,
+        beside=None,
+        variables=None,
         **options,
     ):
         super().__init__(scratch, directory)
-        self.faults = list(faults)
+        self.faults = beside.faults if beside else list(faults)
+        self.plans = beside.plans if beside else scratch
+        self.script = script
+        # A command reaches a job only from within its network namespace.
+        self.prefix = prefix[:4] if prefix and prefix[0] == "ip" else ()
         scratch.mkdir()
         plan = {
             "dir": str(self.dir),
@@ -133,11 +140,16 @@ class Run(Record):
         (scratch / "plan.json").write_text(json.dumps(plan))
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RIPSTOP_")}
         environment |= {"TEST_SCRATCH": str(scratch), "TERM": "xterm", "COLUMNS": "160"}
+        environment |= {
+            "TEST_PLANS": str(self.plans),
+            "RIPSTOP_DEVICES": "cpu",
+            **(variables or {}),
+        }
         if workers is None:
-            command = [sys.executable, *(["-m", through] if through else [])]
+            command = [sys.executable, *(["-m", through, *flags] if through else [])]
             environment |= {"RIPSTOP_DIR": str(self.dir)} if name_directory else {}
         else:
-            command = [RIPSTOP, "run", "-n", workers, *flags]
+            command = [RIPSTOP, "run", *(["-n", workers] if workers else []), *flags]
             command += ["--dir", self.dir] if name_directory else []
         with open(scratch / "stdout", "w") as stdout, open(scratch / "stderr", "w") as stderr:
             self.process = subprocess.Popen(
@@ -177,12 +189,15 @@ class Run(Record):
     def held_at(self, hold):
         self.wait_until(lambda: self.struck(hold))
         yield
-        (self.scratch / f"release-{self.faults.index(hold)}").touch()
+        (self.plans / f"release-{self.faults.index(hold)}").touch()
 
     def command(self, name, *arguments):
-        result = ripstop_command(name, self.dir, *arguments)
+        result = ripstop_command(name, self.dir, *arguments, prefix=self.prefix)
         assert result.returncode == 0, result.stderr
         return result.stdout
+
+    def start_command(self, name):
+        return subprocess.Popen([RIPSTOP, name, self.dir], stdout=subprocess.DEVNULL)
 
     def status(self):
         return json.loads(self.command("status", "--json"))
@@ -206,6 +221,17 @@ class Run(Record):
                 if mark in (path / "environ").read_bytes():
                     pids.append(int(path.name))
         return pids
+
+    def tcp_sockets(self):
+        """The local address of each that the job has open, as /proc writes it."""
+        links = set()
+        for pid in self.processes():
+            for path in Path(f"/proc/{pid}/fd").glob("*"):
+                with contextlib.suppress(OSError):
+                    links.add(os.readlink(path))
+        tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+        rows = [line.split() for table in tables for line in table]
+        return [row[1].partition(":")[0] for row in rows if f"socket:[{row[9]}]" in links]
 
     def close(self):
         for pid in self.processes():

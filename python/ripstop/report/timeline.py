@@ -175,6 +175,8 @@ def _describe(mark: _Record) -> str:
             text = f"resumed at {step}"
         case "rollback":
             text = f"rolled back from step {mark.get('from_step', 0):,} to {step}"
+        case "takeover":
+            text = f"host {mark.get('host', '?')} took over as coordinator"
         case kind:
             text = _ENDS.get(kind) or kind
     return f"{text}: {mark['message']}" if mark.get("message") else text

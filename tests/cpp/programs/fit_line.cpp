@@ -47,7 +47,9 @@ void compute(Job& job, const Line& line, const MicroBatch& batch) {
 
 void train(Worker& worker, int signal) {
   Line line;
-  Job job(worker, line, {.engines = 7});
+  JobOptions options;
+  options.engines = 7;
+  Job job(worker, line, options);
   const std::array parameters{Parameter{DType::kFloat32, 1, 2}};
   job.begin_steps({.data = {kSamples, 2}, .epochs = 6});
   while (const std::optional<Step> step = job.next_step()) {

@@ -126,6 +126,7 @@ job = ripstop.Job(
     engines=probe.option("engines", 4),
     seed=probe.option("seed", 0),
     checkpoint_every=probe.option("checkpoint_every"),
+    exact=probe.option("exact", True),
     state={"scheduler": scheduler, "average": average},
 )
 group, losses = optimizer.param_groups[0], job.state.setdefault("losses", [])

@@ -12,9 +12,11 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 import ripstop
 
-SCRATCH = Path(os.environ["TEST_SCRATCH"])
+SCRATCH = Path(os.environ["TEST_PLANS"])
 PLAN = json.loads((SCRATCH / "plan.json").read_text())
 WORKER = int(os.environ.get("RIPSTOP_WORKER", "1"))
 SIGNALS = {
@@ -76,6 +78,10 @@ def _suffer(number, fault):
         case "spin":
             while True:
                 pass
+        case "sleep":
+            time.sleep(fault["seconds"])
+        case "run_out_of_memory":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         case "dawdle":
             sys.setswitchinterval(1000)  # No other Python thread runs meanwhile.
             deadline = time.monotonic() + fault["seconds"]

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <functional>
 #include <list>
+#include <memory>
 #include <string>
 #include <variant>
 
@@ -20,25 +21,29 @@ namespace ripstop {
 /// Creates the folder, and claims it until the result is closed or the process ends. Throws
 /// StorageError if another job has it.
 Fd lock_run_folder(const std::filesystem::path& directory);
+/// The same, but none if another process has it.
+Fd try_lock_run_folder(const std::filesystem::path& directory);
 
 struct AskStatus {};
 struct AskScale {
   std::uint32_t workers = 0;
 };
 struct AskStop {};
-using ControlRequest = std::variant<AskStatus, AskScale, AskStop>;
+struct AskOverrule {};
+using ControlRequest = std::variant<AskStatus, AskScale, AskStop, AskOverrule>;
 
 class ControlListener {
  public:
-  /// Returns the answer, or throws UsageError to refuse.
-  using Handler = std::function<std::string(const ControlRequest&)>;
+  using Reply = std::function<void(const std::string& answer)>;
+  /// Replies now or later, or throws UsageError to refuse.
+  using Handler = std::function<void(const ControlRequest&, const Reply&)>;
 
   /// Throws Error if it cannot listen.
   ControlListener(EventLoop& loop, const std::filesystem::path& directory, Handler handler);
 
  private:
   struct Client {
-    Channel channel;
+    std::shared_ptr<Channel> channel;
     EventLoop::Watch watch;
   };
 
@@ -57,6 +62,8 @@ class ControlListener {
 /// A JSON object, whether the job is running or not.
 std::string job_status(const std::filesystem::path& directory);
 void scale_job(const std::filesystem::path& directory, std::uint32_t workers);
+/// Lets a host that is cut off go on without a majority.
+void overrule_job(const std::filesystem::path& directory);
 /// Returns when the job has ended, or false if `keep_waiting`, asked now and then, says no.
 bool stop_job(const std::filesystem::path& directory, const std::function<bool()>& keep_waiting);
 

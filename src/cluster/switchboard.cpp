@@ -1,35 +1,11 @@
-#include "coordinator/switchboard.h"
+#include "cluster/switchboard.h"
 
 #include <vector>
 
-#include "base/overloaded.h"
 #include "net/wire.h"
 
 namespace ripstop {
 namespace {
-
-std::vector<BufferId> buffers_named_in(const ToWorker& message) {
-  std::vector<BufferId> named;
-  const auto add = [&named](const std::optional<BufferId>& id) {
-    if (id) named.push_back(*id);
-  };
-  const auto add_pieces = [&add](const std::vector<Piece>& pieces) {
-    for (const Piece& piece : pieces) {
-      add(piece.sum);
-      add(piece.tensors);
-    }
-  };
-  std::visit(Overloaded{[&](const Skip& skip) { add(skip.file); },
-                        [&](const Admit& admit) { add(admit.state); },
-                        [&](const Reduce& reduce) { add_pieces(reduce.pieces); },
-                        [&](const Commit& commit) {
-                          named = commit.slices;
-                          add_pieces(commit.pieces);
-                        },
-                        [](const auto& /*other*/) {}},
-             message);
-  return named;
-}
 
 void post(Channel& channel, const ToWorker& message, Fd attachment = {}) {
   channel.post(wire::encode(message), std::move(attachment));
@@ -98,6 +74,11 @@ void Switchboard::send(WorkerId worker, const ToWorker& message) {
 
 void Switchboard::send_to_all(const ToWorker& message) {
   for (const auto& [worker, connection] : connections_) send(worker, message);
+}
+
+void Switchboard::import(BufferId id, Fd copy) {
+  buffers_[id] = std::move(copy);
+  for (auto& [worker, connection] : connections_) connection.lent.erase(id);
 }
 
 void Switchboard::sweep() {

@@ -14,30 +14,37 @@
 
 namespace ripstop {
 
-/// The coordinator with its I/O: sockets, the clock and the run folder. It leaves processes to its
-/// owner. Everything happens on the loop's thread.
-class Server {
+/// Throws UsageError for settings that cannot work.
+void check_settings(const RunSettings& settings);
+
+/// One machine's part in a job: its workers' sockets, its run folder, its link to the coordinator,
+/// and at times the coordinator itself. It leaves processes to its owner. Everything happens on the
+/// loop's thread.
+class Host {
  public:
   struct Hooks {
     /// Answer with `attach`, now or later.
     std::function<void(WorkerId)> spawn;
     std::function<void(WorkerId, bool at_once)> kill;
-    std::function<void(std::string_view line)> event;
+    Worker::EventHandler event;
     /// All files are written, and every worker has been dismissed.
     std::function<void(const Outcome&)> concluded;
   };
 
-  /// Claims the run folder and finds its newest whole checkpoint. Throws StorageError, UsageError
-  /// or MismatchError. No hook is called before the loop runs.
-  Server(EventLoop& loop, const RunSettings& settings, Hooks hooks);
-  ~Server();
+  /// A host that starts a job claims the run folder and finds its newest whole checkpoint. Throws
+  /// StorageError, UsageError or MismatchError. No hook is called before the loop runs.
+  Host(EventLoop& loop, const RunSettings& settings, Hooks hooks);
+  ~Host();
 
+  /// The job's. It is known by the time of the first spawn.
   [[nodiscard]] std::uint64_t seed() const;
 
   void attach(WorkerId worker, Fd socket, int pid);
   /// `signal` is 0 if the process exited by itself, with `code`.
   void exited(WorkerId worker, int signal, int code);
-  void stop(const std::string& cause);
+  /// Leaves at the next boundary. The last host to leave saves a checkpoint and stops the job.
+  void leave(const std::string& cause);
+  /// Leaves now. The job goes on if it has other hosts.
   void abort(const Outcome& outcome);
   /// Tells the workers why the job is over, when the loop can run no more.
   void dismiss_all(const Outcome& outcome);

@@ -1,4 +1,4 @@
-#include "coordinator/control.h"
+#include "cluster/control.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -12,7 +12,7 @@
 #include <fmt/format.h>
 
 #include "base/file_system.h"
-#include "coordinator/event_log.h"
+#include "cluster/event_log.h"
 #include "net/wire.h"
 #include "ripstop/errors.h"
 
@@ -72,10 +72,12 @@ struct flock whole_file() {
   return lock;
 }
 
-bool locked(const fs::path& directory) {
+/// The process that has the folder's lock.
+std::optional<int> holder_of(const fs::path& directory) {
   const Fd file(::open((directory / kLockName).c_str(), O_RDONLY | O_CLOEXEC));
   struct flock lock = whole_file();
-  return file && ::fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  const bool held = file && ::fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  return held ? std::optional(lock.l_pid) : std::nullopt;
 }
 
 /// None if no job is running there.
@@ -108,7 +110,7 @@ std::optional<std::string> ask(Channel& job, const fs::path& directory,
 Channel command(const fs::path& directory, const ControlRequest& request) {
   std::optional<Channel> job = connect_to(directory);
   if (job && ask(*job, directory, request)) return std::move(*job);
-  throw Error(locked(directory)
+  throw Error(holder_of(directory)
                   ? fmt::format("the job in {} cannot be reached. Use the machine and container "
                                 "that it runs in.",
                                 directory.string())
@@ -117,21 +119,23 @@ Channel command(const fs::path& directory, const ControlRequest& request) {
 
 }  // namespace
 
-Fd lock_run_folder(const fs::path& directory) {
+Fd try_lock_run_folder(const fs::path& directory) {
   make_directories(directory);
   // A record lock, because unlike flock it does not pass to forked loader processes.
   Fd file = open_file(directory / kLockName, O_RDWR | O_CREAT);
   struct flock lock = whole_file();
   if (::fcntl(file.get(), F_SETLK, &lock) == 0) return file;
-  if (errno != EACCES && errno != EAGAIN) {
-    throw StorageError(fmt::format("cannot lock {}: {}. Give a --dir on a file system with locks.",
-                                   directory.string(), errno_text()));
-  }
-  ::fcntl(file.get(), F_GETLK, &lock);
+  if (errno == EACCES || errno == EAGAIN) return {};
+  throw StorageError(fmt::format("cannot lock {}: {}. Give a --dir on a file system with locks.",
+                                 directory.string(), errno_text()));
+}
+
+Fd lock_run_folder(const fs::path& directory) {
+  if (Fd file = try_lock_run_folder(directory)) return file;
   throw StorageError(fmt::format(
       "another job (process {1}) is already running in {0}.\nStop it with `ripstop stop {0}`, or "
       "give a new --dir.",
-      directory.string(), lock.l_pid));
+      directory.string(), holder_of(directory).value_or(0)));
 }
 
 ControlListener::ControlListener(EventLoop& loop, const fs::path& directory, Handler handler)
@@ -145,25 +149,29 @@ ControlListener::ControlListener(EventLoop& loop, const fs::path& directory, Han
 void ControlListener::accept() {
   while (Fd socket{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
     if (!may_control(peer_user(socket), ::geteuid())) continue;
-    const auto client = clients_.insert(clients_.end(), {Channel(std::move(socket)), {}});
-    client->watch = loop_.when_readable(client->channel.fd(), [this, client] { serve(client); });
+    const auto client =
+        clients_.insert(clients_.end(), {std::make_shared<Channel>(std::move(socket)), {}});
+    client->watch = loop_.when_readable(client->channel->fd(), [this, client] { serve(client); });
   }
 }
 
 void ControlListener::serve(std::list<Client>::iterator client) {
-  try {
-    while (const std::optional<std::string> frame = client->channel.poll()) {
-      const auto request = wire::decode<ControlRequest>(*frame);
-      Answer answer;
-      try {
-        answer.text = handler_(request);
-      } catch (const UsageError& error) {
-        answer = {true, error.what()};
-      }
-      client->channel.post(wire::encode(answer));
-      client->channel.flush();
+  const auto send = [weak = std::weak_ptr(client->channel)](const Answer& answer) {
+    if (const auto channel = weak.lock()) {
+      channel->post(wire::encode(answer));
+      channel->flush();
     }
-    if (client->channel.closed()) clients_.erase(client);
+  };
+  try {
+    while (const std::optional<std::string> frame = client->channel->poll()) {
+      const auto request = wire::decode<ControlRequest>(*frame);
+      try {
+        handler_(request, [send](const std::string& text) { send({false, text}); });
+      } catch (const UsageError& error) {
+        send({true, error.what()});
+      }
+    }
+    if (client->channel->closed()) clients_.erase(client);
   } catch (const FormatError&) {
     clients_.erase(client);
   }
@@ -177,19 +185,24 @@ std::string job_status(const fs::path& directory) {
   if (!last) {
     throw Error(fmt::format("{} is no run folder: it has no events.jsonl.", directory.string()));
   }
-  const bool running = last->state == "interrupted" && locked(directory);
+  const bool running = last->state == "interrupted" && holder_of(directory);
   return to_text(json::object{{"state", running ? "running" : last->state},
                               {"step", last->next_step},
                               {"epoch", last->epoch},
                               {"loss", last->loss},
                               {"target_workers", nullptr},
                               {"workers", json::array{}},
+                              {"hosts", json::array{}},
                               {"checkpoint_step", last->checkpoint_step},
                               {"message", last->message}});
 }
 
 void scale_job(const fs::path& directory, std::uint32_t workers) {
   command(directory, AskScale{workers});
+}
+
+void overrule_job(const fs::path& directory) {
+  command(directory, AskOverrule{});
 }
 
 bool stop_job(const fs::path& directory, const std::function<bool()>& keep_waiting) {

@@ -28,6 +28,8 @@ class Switchboard {
   void send_to_all(const ToWorker& message);
 
   [[nodiscard]] Fd buffer(BufferId id) const { return buffers_.at(id).duplicate(); }
+  /// Takes a copy of another host's buffer, until the next sweep.
+  void import(BufferId id, Fd copy);
   /// Frees the buffers that were unshared, or whose owner is detached.
   void sweep();
 

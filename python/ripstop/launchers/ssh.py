@@ -1,0 +1,91 @@
+"""`ripstop run -H` and `--hostfile`: an agent on each host, started over ssh."""
+
+import argparse
+import os
+import random
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from datetime import timedelta
+
+from ripstop import hosts, runs
+from ripstop.errors import UsageError
+from ripstop.launchers import agent
+
+_POLL_S = 0.05
+# Below the range that Linux gives to outgoing connections.
+_PORTS = range(20_000, 32_000)
+
+
+def run(options: argparse.Namespace, chosen: Sequence[hosts.Host]) -> int:
+    """Returns the job's exit status."""
+    ssh = hosts.ssh_command(options)
+    first_host = _address_of(chosen[0].name, ssh)
+    listen = options.listen or f"{first_host}:{random.choice(_PORTS)}"
+    endpoint = agent.meeting_place(listen, lambda: first_host)
+    variables = hosts.exported_variables()
+    _check(chosen, variables, ssh)
+    options.dir = options.dir or runs.new_run_folder(options.script[0])
+    options.join_timeout = options.join_timeout or timedelta(seconds=30)
+    variables[runs.TOKEN_VARIABLE] = os.environ.get(runs.TOKEN_VARIABLE) or secrets.token_hex(32)
+    commands: list[hosts.Command] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        for command in commands:
+            command.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, pass_on)
+    with ExitStack() as stack:
+        for index, host in enumerate(chosen):
+            first = [f"--listen={listen}", f"--wait-for-hosts={len(chosen)}"]
+            own = [f"--join={endpoint}", "--quiet"] if index else first
+            own += [f"--workers={host.slots}", f"--host-name={host.name.rpartition('@')[2]}"]
+            line = agent.command_line(options, own)
+            command = hosts.Command(host.name, line, variables=variables, ssh=ssh)
+            commands.append(stack.enter_context(closing(command)))
+        return _wait(commands)
+
+
+def _address_of(host: str, ssh: Sequence[str]) -> str:
+    """The name may be an alias that only ssh knows."""
+    name = host
+    if not hosts.is_local(host):
+        with suppress(OSError):  # Starting the agent will say so.
+            settings = subprocess.run([*ssh, "-G", "--", host], capture_output=True, text=True)
+            lines = (line.partition(" ") for line in settings.stdout.splitlines())
+            name = next((value for key, _, value in lines if key == "hostname"), host)
+    name = name.rpartition("@")[2]
+    return f"[{name}]" if ":" in name else name
+
+
+def _check(chosen: Sequence[hosts.Host], variables: Mapping[str, str], ssh: Sequence[str]) -> None:
+    """A job should not begin by waiting for a host that will never come."""
+    line = [sys.executable, "-Pc", "import ripstop._core"]
+    with ExitStack() as stack:
+        commands = [hosts.Command(host.name, line, variables=variables, ssh=ssh) for host in chosen]
+        for command in commands:
+            stack.enter_context(closing(command))
+        failed = [command.host for command in commands if command.process.wait() != 0]
+    if failed:
+        raise UsageError(
+            f"{socket.gethostname()} cannot start Ripstop on {', '.join(failed)}; the cause is "
+            f"shown above.\nEach host needs ssh without a password, {sys.executable} with Ripstop, "
+            "and this working directory."
+        )
+
+
+def _wait(commands: Sequence[hosts.Command]) -> int:
+    running, statuses = list(commands), []
+    while running:
+        time.sleep(_POLL_S)
+        for command in [command for command in running if command.process.poll() is not None]:
+            running.remove(command)
+            statuses.append(command.process.returncode)
+    return agent.status_of_job(statuses)

@@ -1,0 +1,220 @@
+// Hosts that come and go, and the workers that outlive a coordinator.
+//
+// Workers hold all the state, so a new coordinator only has to learn where each stands. It recalls
+// them, and makes members of those that are furthest. They begin their pass again. Any other has
+// missed a commit: it finishes that step alone, which gives the same bits, and joins anew.
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "base/overloaded.h"
+#include "coordinator/coordinator.h"
+
+namespace ripstop {
+
+void Coordinator::seat_host(const HostEntry& host) {
+  roster_.hosts()[host.id] = {.name = host.name,
+                              .target = host.workers,
+                              .seniority = ++hosts_seen_,
+                              .elapsed = host.remote ? std::optional(Millis(0)) : std::nullopt};
+  roster_.reserve(host.last_worker);
+  const Ticket ticket = ++tickets_.last;
+  for (const Survivor& survivor : host.survivors) {
+    if (survivor.monitor && !roster_.in(Stage::kMonitor).empty()) {
+      effects_.emplace_back(Kill{survivor.worker, true});
+      continue;
+    }
+    Seat& seat = roster_.adopt(host.id, survivor.worker);
+    seat.pid = survivor.pid;
+    seat.recall = ticket;
+    seat.awaited = survivor.has_state;
+    if (survivor.monitor) seat.stage = Stage::kMonitor;
+    if (survivor.leaving) seat.leaving = "signal";
+    resuming_ &= !survivor.has_state;
+    send(survivor.worker, Recall{ticket});
+  }
+}
+
+void Coordinator::add_host(const HostEntry& host) {
+  if (concluded_) return;
+  seat_host(host);
+  advance();
+}
+
+void Coordinator::tick(HostId host, Millis elapsed) {
+  // Reports that a stalled network delivers all at once are not all held against the workers.
+  constexpr Millis kMost{200};
+  const auto found = roster_.hosts().find(host);
+  if (found == roster_.hosts().end()) return;
+  found->second.elapsed = std::min(found->second.elapsed.value_or(Millis(0)) + elapsed, kMost);
+}
+
+void Coordinator::scale(HostId host, std::uint32_t workers) {
+  if (roster_.hosts().contains(host) && !roster_.hosts().at(host).leaving) {
+    roster_.set_target(host, workers);
+  }
+  advance();
+}
+
+void Coordinator::retire_host(HostId host, std::string cause) {
+  if (concluded_ || !roster_.hosts().contains(host)) return;
+  const auto stays = [host](const auto& item) {
+    return item.first != host && !item.second.leaving;
+  };
+  if (std::ranges::none_of(roster_.hosts(), stays)) {
+    stop(std::move(cause));
+    return;
+  }
+  roster_.hosts().at(host).leaving = true;
+  roster_.set_target(host, 0);
+  advance();
+}
+
+void Coordinator::lose_host(HostId host, const std::string& message) {
+  if (concluded_ || !roster_.hosts().contains(host)) return;
+  remove_host(host, message);
+  advance();
+}
+
+void Coordinator::remove_host(HostId host, const std::string& message) {
+  const std::vector<WorkerId> workers = roster_.on(host);
+  for (const WorkerId worker : workers) {
+    const Stage stage = roster_.at(worker).stage;
+    monitor_waits_ &= stage != Stage::kMonitor;
+    if (stage != Stage::kMonitor && stage != Stage::kExiting) {
+      roster_.log_departure(worker, "host", message);
+    }
+  }
+  // They may come back at this barrier, and have dropped the snapshot that they would be given.
+  if (barrier_.state && std::ranges::count(workers, barrier_.state->owner) != 0) {
+    barrier_.state.reset();
+  }
+  remove(workers);
+  roster_.hosts().erase(host);
+}
+
+void Coordinator::release_idle_hosts() {
+  auto& hosts = roster_.hosts();
+  const auto leaves = [](const auto& item) { return item.second.leaving; };
+  if (std::ranges::all_of(hosts, leaves)) stop("every host was asked to leave");
+  const auto is_done = [](const auto& item) {
+    const Quota& host = item.second;
+    return host.leaving || (host.retired > 0 && host.retired >= host.target);
+  };
+  if (stopping_ || saves_running_ > 0 || std::ranges::none_of(hosts, is_done)) return;
+
+  std::set<HostId> busy;
+  for (const auto& [worker, seat] : roster_.seats()) {
+    if (seat.stage != Stage::kMonitor) busy.insert(seat.host);
+  }
+  std::vector<Release> releases;
+  for (const auto& item : hosts) {
+    const auto& [id, host] = item;
+    if (busy.empty() || busy.contains(id) || !is_done(item)) continue;
+    releases.push_back({id, host.leaving ? Outcome{Outcome::Kind::kStopped,
+                                                   "this host has left the job, which goes on"}
+                                         : Outcome{Outcome::Kind::kFailed, host.trouble}});
+  }
+  for (Release& release : releases) {
+    remove_host(release.host, {});
+    effects_.emplace_back(std::move(release));
+  }
+}
+
+void Coordinator::handle(WorkerId worker, const ExchangeFailed& failure) {
+  const std::vector<WorkerId> ranks = tickets_.ranks;
+  if (!round_ || round_->retry(failure)) return;
+  // The job has worked without the newest of the hosts concerned.
+  const bool blames = failure.rank && *failure.rank < ranks.size();
+  std::vector<WorkerId> suspects = blames ? std::vector{worker, ranks[*failure.rank]} : ranks;
+  std::ranges::sort(suspects, {}, [this](WorkerId id) { return roster_.host_of(id).seniority; });
+  const HostId host = roster_.at(suspects.back()).host;
+  const std::string message = fmt::format(
+      "workers on {} and {} cannot exchange their sums: {}\nLet the hosts reach each other on any "
+      "TCP port, and check --interface.",
+      roster_.host_of(suspects.front()).name, roster_.host_of(suspects.back()).name,
+      failure.reason);
+  if (host == roster_.at(suspects.front()).host) {
+    fail(message);
+    return;
+  }
+  last_trouble_ = message;
+  remove_host(host, "was sent away with its host: " + message);
+  effects_.emplace_back(Release{host, {Outcome::Kind::kFailed, message}});
+}
+
+bool Coordinator::is_stale(WorkerId worker, const ToCoordinator& message) {
+  Seat& seat = roster_.at(worker);
+  if (const auto* answer = std::get_if<Recalled>(&message)) {
+    if (seat.recall != answer->ticket) return true;
+    seat.recall.reset();
+    seat.awaited = false;
+    seat.device = answer->device;
+    if (answer->request) seat.report = *answer;
+    return false;
+  }
+  return seat.recall && !is_any<StopJob, Leave, WantMonitor, Finished, Failed>(message);
+}
+
+bool Coordinator::judge_reports() {
+  std::vector<WorkerId> reporters;
+  bool awaited = false;
+  bool has_members = false;
+  for (const auto& [worker, seat] : roster_.seats()) {
+    if (seat.report) reporters.push_back(worker);
+    awaited |= seat.awaited;
+    has_members |= seat.stage == Stage::kMember;
+  }
+  if (!has_members) {
+    if (awaited) return false;
+    adopt_furthest(reporters);
+  }
+  for (const WorkerId worker : reporters) {
+    Seat& seat = roster_.at(worker);
+    seat.report.reset();
+    if (seat.stage != Stage::kMember) send(worker, Detach{});
+  }
+  if (std::exchange(owes_rollback_, false) && roster_.members().empty() &&
+      cursor_.step > ledger_.manifest().step()) {
+    resuming_ = false;
+    roll_back();
+  }
+  return true;
+}
+
+void Coordinator::adopt_furthest(const std::vector<WorkerId>& reporters) {
+  const std::optional<OpenCall>& open = ledger_.open();
+  const Recalled* furthest = nullptr;
+  for (const WorkerId worker : reporters) {
+    const Recalled& report = roster_.at(worker).report.value();
+    if (!open || report.at.call != ledger_.current()) continue;
+    if (open->file && report.at.boundary < open->cursor.step) continue;
+    if (furthest == nullptr || report.at > furthest->at) furthest = &report;
+  }
+  if (furthest == nullptr) return;
+
+  const Request& request = furthest->request.value();
+  for (const WorkerId worker : reporters) {
+    Seat& seat = roster_.at(worker);
+    const Recalled& report = seat.report.value();
+    halting_ |= report.halting && report.at.call == ledger_.current();
+    if (report.at != furthest->at || report.request != request) continue;
+    seat.stage = Stage::kMember;
+    seat.call = report.at.call;
+    seat.request = request;
+    roster_.join(worker);
+  }
+  resuming_ = false;
+  metrics_ = furthest->metrics;
+  first_state_shared_ = !ledger_.starts_job() || request.purpose != Purpose::kBoundary ||
+                        request.cursor.step != ledger_.start().step;
+  const std::uint64_t next = request.cursor.step + (request.purpose == Purpose::kRepeat ? 1 : 0);
+  if (next + 1 < cursor_.step) {
+    effects_.emplace_back(Event{
+        "rollback", {{"step", next}, {"from_step", cursor_.step}, {"call", ledger_.current()}}});
+  }
+  cursor_ = request.cursor;
+  cursor_.step = next;
+}
+
+}  // namespace ripstop
