@@ -1,10 +1,13 @@
 """Starting and stopping contenders, all under the same settings."""
 
+import secrets
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from namespaces import Network
 
 HERE = Path(__file__).resolve().parent
 WORKERS = 2
@@ -13,6 +16,8 @@ TIMEOUT_S = 180
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "RIPSTOP_DEVICES": "cpu",
+    "RIPSTOP_TOKEN": secrets.token_hex(32),
     # By default glibc returns large blocks to the kernel, and page faults on fresh gradients then
     # decide the result. These make it keep what is freed.
     "MALLOC_MMAP_MAX_": "0",
@@ -25,12 +30,20 @@ def ripstop_run(folder: Path) -> list[str]:
     return ["ripstop", "run", "-n", str(WORKERS), "--threads", "1", "--dir", str(folder)]
 
 
+def ripstop_run_on(network: Network, host: int, folder: Path) -> list[str]:
+    """The same for one host of several, with one worker."""
+    line = ["ripstop", "run", "--threads=1", f"--dir={folder}", f"--host-name={host}"]
+    return [*line, f"--{'listen' if host == 1 else 'join'}={network.address(1)}:7000"]
+
+
 @contextmanager
-def launch(arguments: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def launch(
+    arguments: Sequence[str], log: Path, prefix: Sequence[str] = ()
+) -> Iterator[subprocess.Popen[bytes]]:
     """Run `python -m arguments` until the block ends. Show its output if the block fails."""
     with log.open("wb") as output:
         launcher = subprocess.Popen(
-            [sys.executable, "-m", *arguments],
+            [*prefix, sys.executable, "-m", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

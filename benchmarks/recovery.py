@@ -113,7 +113,7 @@ def start(name: str, *, kills: int) -> Iterator[Contender]:
     with tempfile.TemporaryDirectory(prefix="ripstop-bench-") as root:
         folder, gate_path = Path(root, "job"), Path(root, "gate")
         if name == RIPSTOP:
-            command = [*ripstop_run(folder), str(HERE / "recovery_ripstop.py")]
+            command = [*ripstop_run(folder), str(HERE / "recovery_ripstop.py"), str(WORKERS)]
         else:
             command = [*torchrun(restarts=kills), str(HERE / "recovery_torchrun.py"), str(folder)]
         with (

@@ -1,4 +1,4 @@
-"""The Ripstop contender of recovery.py, which passes the path of its gate."""
+"""The Ripstop contender of recovery.py, which passes the engines and the path of its gate."""
 
 import sys
 from pathlib import Path
@@ -8,15 +8,14 @@ from torch.nn.functional import cross_entropy
 
 import ripstop
 from gate import Gate
-from launchers import WORKERS
 from workloads import WORKLOADS
 
 
-def train(gate: Gate) -> None:
+def train(gate: Gate, engines: int) -> None:
     workload = WORKLOADS["cnn"]
     model, dataset = workload.build()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    job = ripstop.Job(model, optimizer, engines=WORKERS)
+    job = ripstop.Job(model, optimizer, engines=engines)
     for step in job.steps(
         dataset, batch_size=workload.batch_size, epochs=1, shuffle=False, loader_workers=0
     ):
@@ -27,4 +26,4 @@ def train(gate: Gate) -> None:
 
 
 if __name__ == "__main__":
-    train(Gate(Path(sys.argv[1])))
+    train(Gate(Path(sys.argv[2])), int(sys.argv[1]))

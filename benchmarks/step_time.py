@@ -6,30 +6,31 @@ to the boundary. The table goes to standard output as Markdown.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import random
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 
 import summary
-from launchers import ENVIRONMENT, HERE, TIMEOUT_S, WORKERS, launch, ripstop_run
-from step_time_torch import DEFAULT_DDP, FLOOR, TUNED_DDP, work
+from launchers import ENVIRONMENT, HERE, TIMEOUT_S, WORKERS, launch, ripstop_run, ripstop_run_on
+from namespaces import Network
+from step_time_torch import DEFAULT_DDP, FLOOR, TUNED_DDP, Setting, core_of, work
 from turns import Turns
 from workloads import WORKLOADS
 
 RIPSTOP = "Ripstop"
 CONTENDERS = (FLOOR, DEFAULT_DDP, TUNED_DDP, RIPSTOP)
-WARM_UP_STEPS = 3
 TURN_S = 0.4
 
 
 @contextmanager
-def start_torch(contender: str, workload: str, engines: int, folder: Path) -> Iterator[Turns]:
+def start_torch(contender: str, setting: Setting, folder: Path) -> Iterator[Turns]:
     """Fork a PyTorch contender's workers from a process that has imported torch, like Ripstop's."""
     address = folder / f"{contender.replace(' ', '-')}.socket"
     context = multiprocessing.get_context("forkserver")
@@ -38,9 +39,7 @@ def start_torch(contender: str, workload: str, engines: int, folder: Path) -> It
     try:
         with closing(Turns(address)) as turns:
             for rank in range(WORKERS):
-                worker = context.Process(
-                    target=work, args=(contender, workload, engines, rank, address)
-                )
+                worker = context.Process(target=work, args=(contender, setting, rank, address))
                 worker.start()
                 workers.append(worker)
             turns.accept(lambda: all(worker.is_alive() for worker in workers))
@@ -52,38 +51,49 @@ def start_torch(contender: str, workload: str, engines: int, folder: Path) -> It
 
 
 @contextmanager
-def start_ripstop(workload: str, engines: int, folder: Path) -> Iterator[Turns]:
+def start_ripstop(setting: Setting, folder: Path) -> Iterator[Turns]:
     """Start a Ripstop job, and require that it ends well."""
     address = folder / "ripstop.socket"
-    script = [str(HERE / "step_time_ripstop.py"), workload, str(engines), str(address)]
-    with (
-        closing(Turns(address)) as turns,
-        launch([*ripstop_run(folder / "job"), *script], folder / "ripstop.log") as launcher,
-    ):
+    arguments = HERE / "step_time_ripstop.py", setting.workload, setting.engines, setting.slowdown
+    script = [*map(str, arguments), str(address)]
+    agents: list[tuple[list[str], list[str]]] = [([], ripstop_run(folder / "job"))]
+    if network := setting.network:
+        agents = [
+            (
+                [*network.prefix(host), "taskset", "-c", str(core_of(host))],
+                ripstop_run_on(network, host, folder / f"job-{host}"),
+            )
+            for host in (1, 2)
+        ]
+    with closing(Turns(address)) as turns, ExitStack() as stack:
+        launchers = [
+            stack.enter_context(launch([*line, *script], folder / f"ripstop-{index}.log", prefix))
+            for index, (prefix, line) in enumerate(agents)
+        ]
         try:
-            turns.accept(lambda: launcher.poll() is None)
+            turns.accept(lambda: all(launcher.poll() is None for launcher in launchers))
             yield turns
         finally:
             turns.close()  # The job cannot stop while its workers wait for a turn.
-        if launcher.wait(timeout=TIMEOUT_S) != 0:
-            raise RuntimeError(f"ripstop run exited with {launcher.returncode}")
+        if any(statuses := [launcher.wait(timeout=TIMEOUT_S) for launcher in launchers]):
+            raise RuntimeError(f"ripstop run exited with {statuses}")
 
 
 def measure(
-    workload: str, contenders: Sequence[str], *, engines: int, rounds: int
+    setting: Setting, contenders: Sequence[str], *, rounds: int, warm_up_steps: int = 3
 ) -> dict[str, list[float]]:
     """Return each contender's seconds per step, one value for each round."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ripstop-bench-")))
         turns = {
             name: stack.enter_context(
-                start_ripstop(workload, engines, folder)
+                start_ripstop(setting, folder)
                 if name == RIPSTOP
-                else start_torch(name, workload, engines, folder)
+                else start_torch(name, setting, folder)
             )
             for name in contenders
         }
-        warm_up_s = {name: turns[name].step_time_s(WARM_UP_STEPS) for name in contenders}
+        warm_up_s = {name: turns[name].step_time_s(warm_up_steps) for name in contenders}
         steps = max(2, round(TURN_S / warm_up_s[TUNED_DDP]))
         times_s: dict[str, list[float]] = {name: [] for name in contenders}
         rng = random.Random(0)
@@ -108,6 +118,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--engines", nargs="+", type=int, default=[WORKERS, 8])
     parser.add_argument("--rounds", type=int, default=12, help="turns for each contender")
+    parser.add_argument("--two-hosts", action="store_true", help="in network namespaces, as root")
     args = parser.parse_args()
     if any(engines < WORKERS or engines % WORKERS for engines in args.engines):
         parser.error(f"DDP needs --engines to be positive multiples of the {WORKERS} workers")
@@ -117,10 +128,11 @@ def main() -> None:
     machine = summary.machine()
 
     rows = []
-    for engines in args.engines:
-        contenders = CONTENDERS if engines == WORKERS else (TUNED_DDP, RIPSTOP)
-        for workload in args.workloads:
-            times_s = measure(workload, contenders, engines=engines, rounds=args.rounds)
+    with closing(Network(WORKERS)) if args.two_hosts else nullcontext() as network:
+        for engines, workload in itertools.product(args.engines, args.workloads):
+            contenders = CONTENDERS if engines == WORKERS else (TUNED_DDP, RIPSTOP)
+            setting = Setting(workload, engines, network=network)
+            times_s = measure(setting, contenders, rounds=args.rounds)
             rows.append([workload, str(engines), *cells(times_s)])
             speed_up = rows[-1][-1]
             print(f"{workload}, {engines} engines: {speed_up} against tuned DDP", file=sys.stderr)
