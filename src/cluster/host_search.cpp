@@ -304,7 +304,7 @@ std::string Host::Impl::why_paused() const {
     troubles.push_back(fmt::format("{}: {}", card != cards.end() ? card->label() : address.text(),
                                    finding ? finding->loss.reason : "it does not answer"));
   }
-  const std::string unreachable =
+  std::string unreachable =
       troubles.empty() ? fmt::format("{} finds no host that leads the job", card_.name)
                        : fmt::format("{} cannot reach {}", card_.name, fmt::join(troubles, "; "));
   if (replica_.charter.launch == 0) return unreachable;

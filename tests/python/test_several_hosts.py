@@ -165,9 +165,21 @@ def test_a_slow_worker_takes_fewer_engines(start, run_once):
     assert_same_bits(run.finish().weights(), run_once("eight-engines", **options).weights())
 
 
-def test_torchrun_runs_the_script_as_it_is(start, undisturbed):
+def under_torchrun(start, script):
     flags = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    run = start(through="torch.distributed.run", flags=[*flags, "--local-addr=127.0.0.1"]).finish()
+    flags.append("--local-addr=127.0.0.1")
+    return start(script, through="torch.distributed.run", flags=flags).finish()
+
+
+def test_torchrun_runs_the_script_as_it_is(start, undisturbed):
+    run = under_torchrun(start, "loop.py")
     assert_whole(run, undisturbed)
     assert {event["workers"] for event in run.events("step")} == {2}
     assert sorted(note["leader"] for note in run.notes("result")) == [False, True]
+
+
+def test_under_torchrun_monitors_and_side_effects_happen_once(start):
+    run = under_torchrun(start, "monitored.py")
+    assert run.outcome()["seen"] == list(range(20))
+    assert len(run.notes("result")) == 2
+    assert len(run.notes("first step")) == len(run.notes("once")) == 1

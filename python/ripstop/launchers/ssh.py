@@ -1,6 +1,7 @@
 """`ripstop run -H` and `--hostfile`: an agent on each host, started over ssh."""
 
 import argparse
+import math
 import os
 import random
 import secrets
@@ -18,6 +19,8 @@ from ripstop.errors import UsageError
 from ripstop.launchers import agent
 
 _POLL_S = 0.05
+# Once one host has the results, a frozen one must not hold the command for ever.
+_STRAGGLER_S = 120
 # Below the range that Linux gives to outgoing connections.
 _PORTS = range(20_000, 32_000)
 
@@ -83,9 +86,17 @@ def _check(chosen: Sequence[hosts.Host], variables: Mapping[str, str], ssh: Sequ
 
 def _wait(commands: Sequence[hosts.Command]) -> int:
     running, statuses = list(commands), []
-    while running:
+    deadline = math.inf
+    while running and time.monotonic() < deadline:
         time.sleep(_POLL_S)
         for command in [command for command in running if command.process.poll() is not None]:
             running.remove(command)
             statuses.append(command.process.returncode)
+            if statuses[-1] in (0, runs.STOPPED_STATUS):
+                deadline = min(deadline, time.monotonic() + _STRAGGLER_S)
+    for command in running:
+        print(
+            f"ripstop: ending the agent on {command.host}, which has outlasted the job.",
+            file=sys.stderr,
+        )
     return agent.status_of_job(statuses)

@@ -18,6 +18,8 @@ class Seen(ripstop.Monitor):
         self.steps = []
 
     def on_step(self, event):
+        if not self.steps:
+            probe.note("first step")
         self.steps.append(event["step"])
 
     def state_dict(self):
@@ -35,4 +37,7 @@ trainer = ripstop.Trainer(
     model, optimizer, nn.CrossEntropyLoss(), callbacks=[Watch()], monitors=[seen]
 )
 history = trainer.fit(data, data, batch_size=2, epochs=4)
+with ripstop.once("the end") as mine:
+    if mine:
+        probe.note("once")
 probe.note("result", outcome={"history": history, "seen": seen.steps})
