@@ -3,13 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from datetime import timedelta
 
 from ripstop import _core, runs
 from ripstop.display import Display
-from ripstop.errors import UsageError
 from ripstop.launchers import gpus
 
 # -P keeps the working directory's files from shadowing what is imported before the script.
@@ -76,14 +75,6 @@ def command_line(options: argparse.Namespace, own: Sequence[str]) -> list[str]:
             text = value.total_seconds() if isinstance(value, timedelta) else value
             line.append(f"--{name.replace('_', '-')}={text}")
     return [*line, *own, "--", *options.script]
-
-
-def meeting_place(listen: str, first_host: Callable[[], str]) -> str:
-    """The --join for agents that are started together with one that has this --listen."""
-    host, _, port = listen.rpartition(":")
-    if not port.isdecimal() or int(port) == 0:
-        raise UsageError(f"--listen needs a port that the other hosts can know, but is {listen!r}.")
-    return f"{first_host() if host in ('', '0.0.0.0', '[::]') else host}:{port}"
 
 
 def status_of_job(statuses: Sequence[int]) -> int:

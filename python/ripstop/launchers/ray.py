@@ -2,9 +2,7 @@
 
 import argparse
 import os
-import secrets
 import signal
-import socket
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -14,7 +12,7 @@ from typing import Any
 from ripstop import hosts, runs
 from ripstop.display import plain
 from ripstop.errors import UsageError
-from ripstop.launchers import agent
+from ripstop.launchers import agent, meeting
 
 _POLL_S = 0.2
 _MOST_STARTS_ON_A_NODE = 3
@@ -23,10 +21,8 @@ _MOST_STARTS_ON_A_NODE = 3
 class _Agent:
     """The actor. Its agent is a process of its own, which ends when the actor does."""
 
-    def free_port(self, address: str) -> int:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        with socket.create_server((address, 0), family=family) as probe:
-            return int(probe.getsockname()[1])
+    def free_endpoint(self, address: str) -> str:
+        return meeting.free_endpoint(address)
 
     def start(self, line: Sequence[str], variables: Mapping[str, str], directory: str) -> None:
         os.chdir(directory)
@@ -56,11 +52,10 @@ class _Fleet:
             for name, text in hosts.exported_variables().items()
             if not name.startswith(("RAY_", "CUDA_VISIBLE_DEVICES"))
         }
-        token = os.environ.get(runs.TOKEN_VARIABLE) or secrets.token_hex(32)
-        self._variables[runs.TOKEN_VARIABLE] = token
+        self._variables[runs.TOKEN_VARIABLE] = meeting.given_or_new_token()
         self._variables["SLURM_STEP_ID"] = ""  # srun may have started Ray, but not the agents.
         self._running: dict[str, _Running] = {}  # By node, oldest first.
-        self._starting: dict[str, tuple[Any, Any]] = {}  # The actor, and its port to come.
+        self._starting: dict[str, tuple[Any, Any]] = {}  # The actor, and its endpoint to come.
         self._starts: dict[str, int] = {}
         self._statuses: list[int] = []
         self._signals: list[int] = []
@@ -118,8 +113,11 @@ class _Fleet:
             self._ending = True
             self._statuses = self._statuses or [1]
 
+    def _per_worker(self, resource: str) -> int:
+        return int(self._options.threads or 1) if resource == "CPU" else 1
+
     def _workers_on(self, node: Mapping[str, Any], resource: str) -> int:
-        share = self._options.threads or 1 if resource == "CPU" else 1
+        share = self._per_worker(resource)
         return int(self._options.workers or max(1, node["Resources"][resource] // share))
 
     def _create_actor(self, node: Mapping[str, Any], resource: str) -> None:
@@ -127,7 +125,7 @@ class _Fleet:
 
         key = node["NodeID"]
         self._starts[key] = self._starts.get(key, 0) + 1
-        share = self._options.threads or 1 if resource == "CPU" else 1
+        share = self._per_worker(resource)
         amount = min(self._workers_on(node, resource) * share, int(node["Resources"][resource]))
         actor = (
             self._ray.remote(_Agent)
@@ -137,13 +135,13 @@ class _Fleet:
             )
             .remote()
         )
-        self._starting[key] = actor, actor.free_port.remote(node["NodeManagerAddress"])
+        self._starting[key] = actor, actor.free_endpoint.remote(node["NodeManagerAddress"])
 
     def _start_when_ready(self, node: Mapping[str, Any], resource: str) -> None:
         key, address = node["NodeID"], node["NodeManagerAddress"]
-        actor, port = self._starting[key]
+        actor, awaited = self._starting[key]
         try:
-            answered, port = self._answer(port)
+            answered, endpoint = self._answer(awaited)
         except self._ray.exceptions.RayError as error:
             print(plain(f"ripstop: no agent on {address}: {error}"), file=sys.stderr)
             del self._starting[key]
@@ -151,7 +149,6 @@ class _Fleet:
         if not answered:
             return
         del self._starting[key]
-        endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
         own = [f"--listen={endpoint}", f"--workers={self._workers_on(node, resource)}"]
         own.append(f"--host-name={node['NodeManagerHostname']}/{key[:6]}")
         if self._running:

@@ -4,7 +4,6 @@ import argparse
 import hashlib
 import os
 import re
-import secrets
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -12,9 +11,8 @@ from pathlib import Path
 
 from ripstop import runs
 from ripstop.errors import UsageError
-from ripstop.launchers import agent, gpus
+from ripstop.launchers import agent, gpus, meeting
 
-_FIRST_PORT, _PORTS = 20_000, 12_000
 _FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # Such as the batch script itself.
 
 
@@ -34,9 +32,9 @@ def configure(options: argparse.Namespace) -> None:
     _choose_workers(options)
     if tasks == 1 or options.join:
         return
-    port = _FIRST_PORT + (job * 31 + _number("STEP_ID")) % _PORTS
-    listen = options.listen or f"{_address_of_first_node()}:{port}"
-    endpoint = agent.meeting_place(listen, _address_of_first_node)
+    port = meeting.PORTS[(job * 31 + _number("STEP_ID")) % len(meeting.PORTS)]
+    listen = options.listen or meeting.endpoint(_address_of_first_node(), port)
+    endpoint = meeting.join_for(listen, _address_of_first_node)
     options.listen, options.join = (None, endpoint) if task else (listen, None)
     options.wait_for_hosts = None if task else options.wait_for_hosts or tasks
     options.join_timeout = options.join_timeout or agent.PATIENT_JOIN
@@ -85,8 +83,7 @@ def _scontrol(*arguments: str) -> str:
 def _address_of_first_node() -> str:
     name = _scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
     address = re.search(r"\bNodeAddr=(\S+)", _scontrol("node", name))
-    host = address[1] if address else name
-    return f"[{host}]" if ":" in host else host
+    return address[1] if address else name
 
 
 def _users_token() -> str:
@@ -95,7 +92,7 @@ def _users_token() -> str:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            print(secrets.token_hex(32), file=draft, flush=True)
+            print(meeting.new_token(), file=draft, flush=True)
             with suppress(FileExistsError):
                 os.link(draft.name, path)  # Of tasks that race, one wins.
         return path.read_text().strip()

@@ -2,9 +2,7 @@
 
 import argparse
 import math
-import os
 import random
-import secrets
 import signal
 import socket
 import subprocess
@@ -16,26 +14,24 @@ from datetime import timedelta
 
 from ripstop import hosts, runs
 from ripstop.errors import UsageError
-from ripstop.launchers import agent
+from ripstop.launchers import agent, meeting
 
 _POLL_S = 0.05
 # Once one host has the results, a frozen one must not hold the command for ever.
 _STRAGGLER_S = 120
-# Below the range that Linux gives to outgoing connections.
-_PORTS = range(20_000, 32_000)
 
 
 def run(options: argparse.Namespace, chosen: Sequence[hosts.Host]) -> int:
     """Returns the job's exit status."""
     ssh = hosts.ssh_command(options)
     first_host = _address_of(chosen[0].name, ssh)
-    listen = options.listen or f"{first_host}:{random.choice(_PORTS)}"
-    endpoint = agent.meeting_place(listen, lambda: first_host)
+    listen = options.listen or meeting.endpoint(first_host, random.choice(meeting.PORTS))
+    endpoint = meeting.join_for(listen, lambda: first_host)
     variables = hosts.exported_variables()
     _check(chosen, variables, ssh)
     options.dir = options.dir or runs.new_run_folder(options.script[0])
     options.join_timeout = options.join_timeout or timedelta(seconds=30)
-    variables[runs.TOKEN_VARIABLE] = os.environ.get(runs.TOKEN_VARIABLE) or secrets.token_hex(32)
+    variables[runs.TOKEN_VARIABLE] = meeting.given_or_new_token()
     commands: list[hosts.Command] = []
 
     def pass_on(number: int, _frame: object) -> None:
@@ -64,8 +60,7 @@ def _address_of(host: str, ssh: Sequence[str]) -> str:
             settings = subprocess.run([*ssh, "-G", "--", host], capture_output=True, text=True)
             lines = (line.partition(" ") for line in settings.stdout.splitlines())
             name = next((value for key, _, value in lines if key == "hostname"), host)
-    name = name.rpartition("@")[2]
-    return f"[{name}]" if ":" in name else name
+    return name.rpartition("@")[2]
 
 
 def _check(chosen: Sequence[hosts.Host], variables: Mapping[str, str], ssh: Sequence[str]) -> None:

@@ -1,7 +1,6 @@
 """A script under `torchrun`: each process is a host with one worker, and rank 0 the first."""
 
 import os
-import secrets
 import socket
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +9,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from ripstop import _core, devices, runs
 from ripstop.errors import UsageError
+from ripstop.launchers import meeting
 from ripstop.launchers.agent import PATIENT_JOIN
 
 _runs_begun = 0
@@ -39,15 +39,14 @@ def configure(settings: _core.RunSettings) -> None:
     # The store outlives a restart, and so does the folder.
     folder_key = f"ripstop/{_runs_begun}"
     key = f"{folder_key}/{environment.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    if rank() == 0:
-        if not store.check([folder_key]):
-            store.set(folder_key, os.fsencode(runs.claim_own_folder()).hex())
-        directory = Path(os.fsdecode(bytes.fromhex(store.get(folder_key).decode())))
-        if not token:
-            _write_token(directory)
-        store.set(key, _free_endpoint("127.0.0.1" if one_machine else _own_address()))
-    endpoint = store.get(key).decode()
+    if rank() == 0 and not store.check([folder_key]):
+        store.set(folder_key, os.fsencode(runs.claim_own_folder()).hex())
     settings.directory = Path(os.fsdecode(bytes.fromhex(store.get(folder_key).decode())))
+    if rank() == 0:
+        if not token:
+            _write_token(settings.directory)
+        store.set(key, meeting.free_endpoint("127.0.0.1" if one_machine else _own_address()))
+    endpoint = store.get(key).decode()
     # Python's own lock can keep a host in the script's process from answering for a while.
     settings.rules.evict_after = timedelta(seconds=60)
     network = settings.network
@@ -64,7 +63,7 @@ def _write_token(directory: Path) -> None:
     (directory / "token").unlink(missing_ok=True)
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with open(os.open(directory / "token", flags, 0o600), "w") as file:
-        file.write(secrets.token_hex(32))
+        file.write(meeting.new_token())
 
 
 def _own_address() -> str:
@@ -75,10 +74,3 @@ def _own_address() -> str:
         route.connect(address)
         own = str(route.getsockname()[0])
     return host if own.startswith("127.") or own == "::1" else own
-
-
-def _free_endpoint(host: str) -> str:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as probe:
-        port = probe.getsockname()[1]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
