@@ -47,6 +47,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 sees overlapping copies in `"text" + std::string`, where there are none.
   target_compile_options(ripstop_core PUBLIC -Wno-restrict)
 endif()
+# A square root that must set errno is not vectorised. Its result is the same.
+set_source_files_properties(src/kernels/optimizers.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 target_link_libraries(ripstop_core PUBLIC Boost::headers fmt::fmt-header-only OpenSSL::SSL
                                           Threads::Threads)
 

@@ -35,6 +35,10 @@ inline void* pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+inline float* floats(std::uintptr_t address) {
+  return static_cast<float*>(pointer(address));
+}
+
 std::vector<Tensor> from_raw(const std::vector<RawTensor>& tensors);
 std::vector<Field> from_raw(const RawFields& fields);
 Snapshot from_raw(const RawSnapshot& snapshot);
@@ -44,6 +48,7 @@ RawSnapshot to_raw(const Snapshot& snapshot);
 void bind_worker(nb::module_& module);
 void bind_transport(nb::module_& module);
 void bind_data(nb::module_& module);
+void bind_optimizers(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
 void bind_report(nb::module_& module);

@@ -76,6 +76,7 @@ NB_MODULE(_core, module) {
   python::bind_worker(module);
   python::bind_transport(module);
   python::bind_data(module);
+  python::bind_optimizers(module);
   python::bind_job(module);
   python::bind_agent(module);
   python::bind_report(module);

@@ -135,6 +135,39 @@ class MicroBatch:
     step_in_epoch: int
     shard: ShardPlace | None
 
+class UpdateMethod(enum.Enum):
+    SGD = 0
+    ADAM = 1
+    ADAMW = 2
+
+class UpdateRule:
+    moments: int
+    def __init__(
+        self,
+        method: UpdateMethod,
+        *,
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        beta2: float = 0.0,
+        eps: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
+    ) -> None: ...
+
+def update_in_place(
+    rule: UpdateRule,
+    *,
+    steps: int,
+    scale: float,
+    gradient: int,
+    weights: int,
+    first: int,
+    second: int,
+    count: int,
+) -> None: ...
+
 class Job:
     def __init__(self, worker: Worker, state: CarriedState, options: JobOptions, /) -> None: ...
     def begin_steps(self, options: StepsOptions, /) -> None: ...

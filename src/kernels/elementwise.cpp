@@ -1,8 +1,15 @@
 #include "kernels/elementwise.h"
 
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <functional>
+#include <numeric>
+
 #include <fmt/format.h>
 
 #include "kernels/half.h"
+#include "kernels/vectorise.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -25,16 +32,14 @@ struct Loops {
     auto* out = static_cast<Sum*>(sum);
     const auto* in = static_cast<const Storage*>(gradient);
     const auto factor = static_cast<Sum>(weight);
-#pragma omp simd
-    for (std::size_t i = 0; i < count; ++i) out[i] = factor * Type::widen(in[i]);
+    for_each_element(count, [=](std::size_t i) { out[i] = factor * Type::widen(in[i]); }, in, out);
   }
 
   static void add(void* sum, const void* left, const void* right, std::size_t count) {
     auto* out = static_cast<Sum*>(sum);
     const auto* a = static_cast<const Sum*>(left);
     const auto* b = static_cast<const Sum*>(right);
-#pragma omp simd
-    for (std::size_t i = 0; i < count; ++i) out[i] = a[i] + b[i];
+    for_each_element(count, [=](std::size_t i) { out[i] = a[i] + b[i]; }, a, b, out);
   }
 
   static void average(void* gradient, const void* left, const void* right, double divisor,
@@ -43,60 +48,36 @@ struct Loops {
     const auto* a = static_cast<const Sum*>(left);
     const auto* b = static_cast<const Sum*>(right);
     const auto total = static_cast<Sum>(divisor);
-    // NOLINTNEXTLINE(bugprone-branch-clone): the check does not look inside OpenMP loops.
     if (b == nullptr) {
-#pragma omp simd
-      for (std::size_t i = 0; i < count; ++i) out[i] = Type::narrow(a[i] / total);
+      for_each_element(count, [=](std::size_t i) { out[i] = Type::narrow(a[i] / total); }, a, out);
     } else {
-#pragma omp simd
-      for (std::size_t i = 0; i < count; ++i) out[i] = Type::narrow((a[i] + b[i]) / total);
+      for_each_element(
+          count, [=](std::size_t i) { out[i] = Type::narrow((a[i] + b[i]) / total); }, a, b, out);
     }
   }
-};
 
-// Each of these inlines a loop into a function that the compiler vectorises for one target.
-template <auto Loop>
-struct Portable {
-  template <class... Args>
-  [[gnu::flatten]] static void run(Args... args) {
-    Loop(args...);
+  static bool all_zeros(const void* gradient, std::size_t count) {
+    using Line = std::array<std::uint64_t, 8>;
+    const auto* bytes = static_cast<const unsigned char*>(gradient);
+    const std::size_t size = count * sizeof(Storage);
+    std::size_t done = 0;
+    for (Line line; done + sizeof line <= size; done += sizeof line) {
+      read_ahead(bytes + done, 4 * kAheadBytes);
+      std::memcpy(line.data(), bytes + done, sizeof line);
+      if (std::reduce(line.begin(), line.end(), std::uint64_t{0}, std::bit_or{}) != 0) return false;
+    }
+    return std::all_of(bytes + done, bytes + size, std::logical_not{});
   }
 };
-
-#ifdef __x86_64__
-template <auto Loop>
-struct Avx2 {
-  template <class... Args>
-  [[gnu::flatten, gnu::target("avx2")]] static void run(Args... args) {
-    Loop(args...);
-  }
-};
-
-template <auto Loop>
-struct Avx512 {
-  template <class... Args>
-  [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512vl")]] static void run(Args... args) {
-    Loop(args...);
-  }
-};
-#endif
-
-template <class Type, template <auto> class Target>
-Kernels compile() {
-  return {.gradient_size = sizeof(typename Type::Storage),
-          .sum_size = sizeof(typename Type::Sum),
-          .weigh = &Target<&Loops<Type>::weigh>::run,
-          .add = &Target<&Loops<Type>::add>::run,
-          .average = &Target<&Loops<Type>::average>::run};
-}
 
 template <class Type>
-Kernels select([[maybe_unused]] InstructionSet set) {
-#ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return compile<Type, Avx512>();
-  if (set == InstructionSet::kAvx2) return compile<Type, Avx2>();
-#endif
-  return compile<Type, Portable>();
+Kernels select(InstructionSet set) {
+  return {.gradient_size = sizeof(typename Type::Storage),
+          .sum_size = sizeof(typename Type::Sum),
+          .weigh = compiled_for<&Loops<Type>::weigh>(set),
+          .add = compiled_for<&Loops<Type>::add>(set),
+          .average = compiled_for<&Loops<Type>::average>(set),
+          .all_zeros = compiled_for<&Loops<Type>::all_zeros>(set)};
 }
 
 std::vector<InstructionSet> detect() {

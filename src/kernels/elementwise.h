@@ -14,6 +14,9 @@
 
 namespace ripstop {
 
+/// A block is at most this many elements, which stay in the L1 cache.
+inline constexpr std::size_t kBlockElements = 1024;
+
 enum class InstructionSet : std::uint8_t { kPortable, kAvx2, kAvx512 };
 
 std::string_view name_of(InstructionSet set);
@@ -33,6 +36,8 @@ struct Kernels {
   /// gradient = (left + right) / divisor, or left / divisor if `right` is null
   void (*average)(void* gradient, const void* left, const void* right, double divisor,
                   std::size_t count);
+  /// Whether no bit of the gradient is set.
+  bool (*all_zeros)(const void* gradient, std::size_t count);
 };
 
 /// Throws UsageError unless `dtype` is a 16, 32 or 64-bit floating-point type.
