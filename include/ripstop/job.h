@@ -8,6 +8,8 @@
 //     update();
 //   }
 //
+// With GradientOptions::fused, one call to `job.update` replaces the last two lines.
+//
 // Any method that waits for other workers may throw Dismissed or JobFailed. Methods called out of
 // order throw UsageError. A Job belongs to one thread, except for `stop`.
 #pragma once
@@ -24,6 +26,7 @@
 #include "ripstop/state.h"
 #include "ripstop/tensor.h"
 #include "ripstop/transport.h"
+#include "ripstop/update.h"
 #include "ripstop/worker.h"
 
 namespace ripstop {
@@ -34,8 +37,8 @@ struct JobOptions {
   std::uint64_t checkpoint_every = 0;  ///< In steps; 0 for the end of each epoch.
   Place place;                         ///< Where to begin, for a job that takes over from another.
   std::string device = "cpu";          ///< Where the model is.
-  bool exact =
-      true;  ///< If not, workers may differ in software and hardware, and are not compared.
+  /// If not, workers may differ in software and hardware, and are not compared.
+  bool exact = true;
 };
 
 struct Step {
@@ -49,6 +52,12 @@ struct Step {
   bool is_last = false;           ///< The call runs out of epochs or steps with it.
   std::uint64_t before_seed = 0;  ///< For the code before the micro-batches.
   std::uint64_t update_seed = 0;  ///< For the code after them.
+};
+
+struct GradientOptions {
+  /// With these, which must outlive the pass, the Job neither sums gradients nor gives them.
+  DeviceSums* sums = nullptr;
+  bool fused = false;  ///< `Job::update` may follow.
 };
 
 /// The result of one micro-batch. `Job::submit` copies what it needs.
@@ -106,8 +115,7 @@ class Job {
   // Passes over micro-batches
 
   /// Starts the step's gradient. Called again after the commit, it repeats the same micro-batches.
-  /// With `sums`, which must outlive the pass, the Job neither sums gradients nor gives them.
-  void begin_gradient(std::span<const Parameter> parameters, DeviceSums* sums = nullptr);
+  void begin_gradient(std::span<const Parameter> parameters, const GradientOptions& options = {});
 
   /// Starts an evaluation, within a step or between calls. May restore the state. In a stream,
   /// each of its micro-batches is a whole shard.
@@ -117,6 +125,15 @@ class Job {
   /// committed.
   std::optional<MicroBatch> next_batch();
   void submit(const Contribution& contribution);
+
+  /// Has another thread sum one dense gradient that is final while backward goes on. It must stay
+  /// in place until `submit`, which needs the same weight and leaves it out, or until `withdraw`.
+  void submit_early(double weight, std::size_t parameter, const Gradient& gradient);
+  /// In place of `submit`, if a gradient was not final after all. `next_batch` gives this
+  /// micro-batch again, and first those that were summed with it.
+  void withdraw();
+  /// Whether that thread would have a core to itself.
+  [[nodiscard]] bool has_spare_core() const;
 
   /// Up to `count` micro-batches that `next_batch` will give if the roster stays as it is.
   /// They end with the epoch, and in a stream with the step.
@@ -133,6 +150,23 @@ class Job {
   [[nodiscard]] std::vector<std::int64_t> gradient_rows(std::size_t parameter) const;
   /// Writes the whole batch's gradient: all rows if dense, and `gradient_rows` if sparse.
   void read_gradient(std::size_t parameter, void* out) const;
+
+  // The fused update, once after a pass that was begun for it. All workers must make it alike.
+
+  /// If not, `update` changes the caller's moments in place. If so, it only reads them, and the
+  /// Job holds the new ones, in memory that it shares with the host's other workers.
+  [[nodiscard]] bool update_is_shared() const;
+
+  /// Takes one entry for each parameter of the pass. If this update and the last are shared and
+  /// have the same parameters, null moments stand for those that the Job holds.
+  UpdateOutcome update(std::span<const ParameterUpdate> updates, const UpdateOptions& options);
+
+  /// A moment that the last update has left with the Job, until the next. It cannot be written, and
+  /// a forked process cannot read it.
+  const float* moment(std::size_t parameter, std::size_t index);
+
+  /// Tells the event log what keeps the fused update from running, or with "" that it runs.
+  void log_update_path(const std::string& hindrance);
 
  private:
   class Impl;

@@ -1,5 +1,6 @@
 #include "ripstop/job.h"
 
+#include "base/resources.h"
 #include "bindings.h"
 #include "ripstop/results.h"
 #include "transport.h"
@@ -13,6 +14,9 @@ using Rows = std::optional<std::vector<std::int64_t>>;
 using RawGradient = std::optional<std::pair<std::uintptr_t, Rows>>;
 using RawParameter = std::tuple<std::string, std::size_t, std::size_t>;
 using RawMetric = std::tuple<std::string, double, double>;
+/// The rule, the optimizer, the steps, and the addresses of the weights and the moments.
+using RawUpdate = std::tuple<UpdateRule, std::uint32_t, std::uint64_t, std::uintptr_t,
+                             std::uintptr_t, std::uintptr_t>;
 
 /// Calls a Python object's `capture` and `restore`. The object must outlive this one; holding no
 /// reference keeps the two out of a cycle that the garbage collector could not see.
@@ -48,7 +52,8 @@ Metrics metrics_from(const std::vector<RawMetric>& raw) {
   return metrics;
 }
 
-void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw, nb::handle sums) {
+void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw, nb::handle sums,
+                    bool fused) {
   job.sums.object = sums;
   DeviceSums* device_sums = sums.is_none() ? nullptr : &job.sums;
   std::vector<Parameter> parameters;
@@ -56,7 +61,7 @@ void begin_gradient(PythonJob& job, const std::vector<RawParameter>& raw, nb::ha
   for (const auto& [dtype, rows, row_size] : raw)
     parameters.push_back({dtype_named(dtype), rows, row_size});
   const nb::gil_scoped_release unlocked;
-  job.begin_gradient(parameters, device_sums);
+  job.begin_gradient(parameters, {device_sums, fused});
 }
 
 void submit(PythonJob& job, double weight, const std::vector<RawGradient>& gradients,
@@ -75,6 +80,26 @@ void submit(PythonJob& job, double weight, const std::vector<RawGradient>& gradi
     if (raw->second) gradient.rows = *raw->second;
   }
   job.submit(contribution);
+}
+
+void submit_early(PythonJob& job, double weight, std::size_t parameter, std::uintptr_t gradient) {
+  job.submit_early(weight, parameter, {GradientForm::kDense, pointer(gradient)});
+}
+
+std::pair<std::vector<bool>, bool> update(PythonJob& job, const std::vector<RawUpdate>& raw,
+                                          std::optional<double> clip_norm,
+                                          std::optional<double> loss_scale) {
+  std::vector<ParameterUpdate> updates;
+  updates.reserve(raw.size());
+  for (const auto& [rule, optimizer, steps, weights, first, second] : raw) {
+    updates.push_back({floats(weights), rule, optimizer, steps, {floats(first), floats(second)}});
+  }
+  UpdateOutcome outcome = job.update(updates, {clip_norm, loss_scale});
+  return {std::move(outcome.applied), outcome.overflowed};
+}
+
+std::uintptr_t moment(PythonJob& job, std::size_t parameter, std::size_t index) {
+  return reinterpret_cast<std::uintptr_t>(job.moment(parameter, index));
 }
 
 std::vector<RawMetric> metrics(const PythonJob& job) {
@@ -119,6 +144,7 @@ void bind_results(nb::module_& module) {
 void bind_job(nb::module_& module) {
   bind_records(module);
   bind_results(module);
+  module.def("keep_freed_memory", &keep_freed_memory);
   module.def("seed_after", &seed_after);
   module.def("fingerprint_batches", &Job::fingerprint_batches);
 
@@ -140,11 +166,19 @@ void bind_job(nb::module_& module) {
             job.log_evaluation(metrics_from(raw));
           },
           WithoutGil())
-      .def("begin_gradient", &begin_gradient, "parameters"_a, "sums"_a.none())
+      .def("begin_gradient", &begin_gradient, "parameters"_a, "sums"_a.none(), "fused"_a)
       .def("begin_evaluation", &Job::begin_evaluation, WithoutGil())
       .def("next_batch", &Job::next_batch, WithoutGil())
       .def("submit", &submit, "weight"_a, "gradients"_a, "metrics"_a, "tensors"_a, "shard"_a.none(),
            "loading_s"_a, WithoutGil())
+      .def("submit_early", &submit_early)
+      .def("withdraw", &Job::withdraw, WithoutGil())
+      .def("has_spare_core", &Job::has_spare_core)
+      .def("update_is_shared", &Job::update_is_shared)
+      .def("update", &update, "updates"_a, "clip_norm"_a.none(), "loss_scale"_a.none(),
+           WithoutGil())
+      .def("moment", &moment)
+      .def("log_update_path", &Job::log_update_path, WithoutGil())
       .def("upcoming", &Job::upcoming)
       .def("metrics", &metrics)
       .def("tensors", [](const PythonJob& job) { return to_raw(job.tensors()); })

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ripstop.buffers import slots_of
+from ripstop.moments import loan_of
 from ripstop.state import CarriedState
 
 
@@ -47,7 +48,10 @@ class BoundaryMark:
         state = self._state
         marks = [_mark(parameter) for parameter in state.parameters().values()]
         for optimizer in state.optimizers:
-            for entry in optimizer.state.values():
+            # A loan ends as soon as the script looks at the state, let alone changes it.
+            for entry in (
+                [optimizer.state] if loan_of(optimizer) is not None else optimizer.state.values()
+            ):
                 marks += map(_mark, entry.values() if isinstance(entry, dict) else [entry])
         objects = [item.state_dict() for item in state.objects.values()]
         stamp = io.BytesIO()

@@ -92,6 +92,10 @@ class Display:
                 return f"paused: {event['message']}."
             case "continue":
                 return f"going on: {event['message']}."
+            case "update" if event["path"] == "fused":
+                return "the update is fused"
+            case "update":
+                return f"the update takes the general path: {event['message']}"
             case "eval" if event["metrics"]:
                 means = (
                     f"{n} {'nan' if v is None else f'{v:.4g}'}" for n, v in event["metrics"].items()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ripstop import _core
-from ripstop.tensors import DTYPE_NAMES
+from ripstop.tensors import DTYPE_NAMES, is_shared
 
 RawGradient = tuple[int, list[int] | None] | None
 
@@ -43,32 +43,45 @@ class Gradients:
             parameter.grad = None
         self._lent.clear()
 
+    def trained(self) -> list[Tensor]:
+        """The parameters of the pass, in the core's order."""
+        return list(self._totals)
+
+    def is_plain(self, parameter: Tensor, gradient: Tensor) -> bool:
+        """Whether the core can read the gradient as it is."""
+        stride = self._totals[parameter].stride()
+        return not (gradient.is_sparse or gradient.is_conj()) and gradient.stride() == stride
+
     def exist(self) -> bool:
         return any(parameter.grad is not None for parameter in self._totals)
 
     def collect(self) -> list[RawGradient]:
         """The micro-batch's gradients. Their addresses hold until `clear`."""
-        return [self._lend(parameter.grad, total) for parameter, total in self._totals.items()]
+        return [self._lend(parameter, total) for parameter, total in self._totals.items()]
 
-    def _lend(self, gradient: Tensor | None, total: Tensor) -> RawGradient:
-        if gradient is None:
+    def _lend(self, parameter: Tensor, total: Tensor) -> RawGradient:
+        if (gradient := parameter.grad) is None:
             return None
         rows = None
         if gradient.is_sparse and gradient.sparse_dim() == 1 and _has_rows(total):
             gradient = gradient.coalesce()
             rows = gradient.indices()[0].tolist()
             gradient = gradient.values().contiguous()
-        elif gradient.is_sparse or gradient.stride() != total.stride() or gradient.is_conj():
+        elif not self.is_plain(parameter, gradient):
             gradient = torch.empty_like(total).copy_(gradient.detach().to_dense())
         self._lent.append(gradient)
         return gradient.data_ptr(), rows
+
+    def any_sparse(self, core: _core.Job) -> bool:
+        forms = map(core.gradient_form, range(len(self._totals)))
+        return _core.GradientForm.SPARSE in forms
 
     def assign(self, core: _core.Job) -> None:
         """Sets `.grad` to the committed gradient. One that no micro-batch had stays None."""
         for index, (parameter, total) in enumerate(self._totals.items()):
             form = core.gradient_form(index)
             if form == _core.GradientForm.DENSE:
-                if _is_shared(total):  # The script has kept the last step's `.grad`.
+                if is_shared(total):  # The script has kept the last step's `.grad`.
                     total = self._totals[parameter] = torch.empty_like(total)
                 core.read_gradient(index, total.data_ptr())
                 parameter.grad = total.detach()
@@ -79,11 +92,6 @@ class Gradients:
                 parameter.grad = torch.sparse_coo_tensor(
                     rows, entries, total.shape, is_coalesced=True, check_invariants=False
                 )
-
-
-def _is_shared(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()  # This is one user, and the tensor another.
-    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def _has_rows(total: Tensor) -> bool:

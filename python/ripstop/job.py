@@ -13,6 +13,7 @@ from ripstop import _core, data, devices, evaluation, randomness, session
 from ripstop.errors import UsageError, whole_number
 from ripstop.gradients import Gradients
 from ripstop.loader import Loader
+from ripstop.overlap import Overlap
 from ripstop.source import Collate
 from ripstop.state import CarriedState, Stateful
 from ripstop.step import Loop, Step
@@ -232,8 +233,17 @@ class Job:
     def _run(self, call: _Call) -> Generator[Step, None, None]:
         current, core = self._begin_call()
         loop = Loop(
-            current, core, self._carried, self._gradients, call.loader, self.device, self._exact
+            current,
+            core,
+            self._carried,
+            self._gradients,
+            Overlap(),
+            call.loader,
+            self.device,
+            self._exact,
         )
+        if session.under_agent():  # Any other process may have more to do than train.
+            _core.keep_freed_memory()
         with current.training(self), closing(call.loader), _compiling_by_shape():
             core.begin_steps(self._options_for(call))
             current.apply_threads()  # The job's may not be this host's own choice.

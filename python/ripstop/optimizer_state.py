@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ripstop import moments
 from ripstop.values import is_code
 
 
 def capture(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
     name_of = {parameter: name for name, parameter in parameters.items()}
-    packed = optimizer.state_dict()
+    with moments.viewed(optimizer):
+        packed = optimizer.state_dict()
     names = {
         index: name_of[parameter]
         for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=True)

@@ -11,6 +11,7 @@ from ripstop.errors import MismatchError, one_of
 
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GREATEST_SCALE = 2.0**127  # Of float32.
 
 
 class Precision:
@@ -52,6 +53,19 @@ class Precision:
             self._scaler.step(optimizer)
         if optimizers:
             self._scaler.update()
+
+    def adapt(self, overflowed: bool) -> None:
+        """Does to the scale what `step` does, after an update that was made elsewhere."""
+        if not self.scales:
+            return
+        state = self._scaler.state_dict()
+        clean_steps = 0 if overflowed else state["_growth_tracker"] + 1
+        if overflowed:
+            state["scale"] *= state["backoff_factor"]
+        elif clean_steps == state["growth_interval"]:
+            state["scale"] = min(state["scale"] * state["growth_factor"], _GREATEST_SCALE)
+            clean_steps = 0
+        self._scaler.load_state_dict(state | {"_growth_tracker": clean_steps})
 
     def state_dict(self) -> dict[str, Any]:
         return {"name": self._name, "scaler": self._scaler.state_dict()}

@@ -16,6 +16,7 @@ from ripstop.device_sums import DeviceSums
 from ripstop.errors import RipstopError, UsageError
 from ripstop.gradients import Gradients
 from ripstop.loader import Loader
+from ripstop.overlap import Overlap
 from ripstop.session import Session
 from ripstop.source import Loaded, Order
 from ripstop.state import CarriedState
@@ -30,6 +31,7 @@ class Loop:
     core: _core.Job
     state: CarriedState
     gradients: Gradients
+    overlap: Overlap
     loader: Loader
     device: torch.device
     exact: bool
@@ -45,6 +47,9 @@ class _Body:
     loss: float | None = None
     through_backward: bool = False
     records: dict[str, float] = field(default_factory=dict)
+
+    def final_weight(self) -> float:
+        return self.loaded.samples if self.weight is None else self.weight
 
 
 class Step:
@@ -66,7 +71,10 @@ class Step:
         self.begins_epoch = plan.begins_epoch
         self.workers = plan.workers
         self._plan = plan
-        self._loss_scale: float | None = None  # The Trainer's, in fp16.
+        # The Trainer sets these three.
+        self._loss_scale: float | None = None
+        self._fused = False  # The gradient stays in the core, for the fused update.
+        self._one_backward = False
         self._loop = loop
         self._mark = BoundaryMark(loop.state)
         self._buffers: CommittedBuffers | None = None  # During a pass.
@@ -83,7 +91,7 @@ class Step:
             parameters = list(loop.state.parameters().values())
             if self._plan.on_devices:
                 self._sums = DeviceSums(parameters, loop.session.connections, exact=loop.exact)
-            core.begin_gradient(gradients.begin(parameters), self._sums)
+            core.begin_gradient(gradients.begin(parameters), self._sums, self._fused)
             self._mark.begin_pass()
             buffers = self._buffers = CommittedBuffers(loop.state.model)
             gradients.clear()
@@ -97,22 +105,26 @@ class Step:
                     yield devices.move(loaded.data, loop.device)
                     self._body = None
                 own_buffers = Outgoing(buffers.current() if batch.engine == 0 else {})
-                self._submit(batch.engine, body, own_buffers)
+                if loop.overlap.were_final():
+                    self._submit(batch.engine, body, own_buffers)
+                else:
+                    core.withdraw()
+                loop.overlap.release()
                 gradients.clear()
                 buffers.reset()
             self._buffers = None
             buffers.commit(borrow(core.tensors()))
-            if self._sums is None:
-                gradients.assign(core)
-            else:
+            if self._sums is not None:
                 self._sums.assign(core.gradient_weight())
+            elif not self._fused:
+                gradients.assign(core)
             self._means = {name: (mean, weight) for name, mean, weight in core.metrics()}
             self._plan = core.step()
             randomness.reseed(self._plan.update_seed)
 
     def _submit(self, engine: int, body: _Body, buffers: Outgoing) -> None:
         gradients = self._loop.gradients
-        weight = body.loaded.samples if body.weight is None else body.weight
+        weight = body.final_weight()
         metrics = [(name, value, weight) for name, value in body.records.items()]
         if body.loss is not None:
             metrics.append(("loss", body.loss, weight))
@@ -154,7 +166,11 @@ class Step:
         if body.weight != 0:
             only = None if inputs is None else [tensor for tensor in inputs if tensor.requires_grad]
             scaled = loss if self._loss_scale is None else loss.float() * self._loss_scale
-            scaled.backward(inputs=only, retain_graph=retain_graph)
+            if self._one_backward and self._sums is None:
+                loop = self._loop
+                loop.overlap.backward(scaled, body.final_weight(), loop.core, loop.gradients)
+            else:
+                scaled.backward(inputs=only, retain_graph=retain_graph)
             body.through_backward = True
 
     def record_loss(self, loss: SupportsFloat, *, weight: SupportsFloat | None = None) -> None:

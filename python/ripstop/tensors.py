@@ -64,10 +64,10 @@ class Outgoing:
 
 def borrow(raw: Iterable[RawTensor]) -> dict[str, Tensor]:
     """Views of the core's memory. They must be copied at once, and never written to."""
-    return {name: _view(_DTYPES[dtype], shape, address) for name, dtype, shape, address in raw}
+    return {name: view_at(address, _DTYPES[dtype], shape) for name, dtype, shape, address in raw}
 
 
-def _view(dtype: torch.dtype, shape: list[int], address: int) -> Tensor:
+def view_at(address: int, dtype: torch.dtype, shape: list[int]) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -81,6 +81,12 @@ def memory_at(address: int, size: int) -> memoryview:
 def memory_of(tensor: Tensor) -> memoryview:
     """The bytes of a tensor without gaps or overlaps, for as long as the tensor lives."""
     return memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor has the same memory."""
+    storage = tensor.untyped_storage()  # This is one user, and the tensor another.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def is_dense(tensor: Tensor) -> bool:

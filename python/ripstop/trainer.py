@@ -52,6 +52,8 @@ class Trainer:
         keep_best: The validation metric by which to keep a copy of the best model, in `best` and
             in the run folder's best.safetensors.
         keep_best_mode: The default is "min" for a name that ends in "loss", else "max".
+        fused: SGD, Adam and AdamW are applied by the core, which leaves `.grad` None. False always
+            calls `optimizer.step`, so that callbacks can read the gradient.
 
     Attributes:
         model, optimizer, scheduler: As given.
@@ -81,6 +83,7 @@ class Trainer:
         seed: int | None = None,
         checkpoint_every: int | None = None,
         exact: bool = True,
+        fused: bool = True,
     ) -> None:
         if isinstance(model, list | tuple) and step_fn is None:
             raise UsageError("a list of models needs a step_fn that says how they work together.")
@@ -111,7 +114,9 @@ class Trainer:
         self._precision.use_device(self.job.device.type)
         self.job._companions += [loss_fn] if isinstance(loss_fn, nn.Module) else []
         self.job._result = lambda: history.text
-        self._update = Update(self.job._carried.optimizers, clip_norm, self._precision)
+        self._update = Update(
+            self.job._carried.optimizers, clip_norm, self._precision, fuse=bool(fused)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_monitors": []}  # They stay with the caller of `fit(workers=)`.
@@ -194,6 +199,7 @@ class Trainer:
             return self.history
 
         self._history.clear()
+        self._update.begin_call()
         for model in self.model if isinstance(self.model, list | tuple) else [self.model]:
             _enter_training_mode(model)
         for callback in self._callbacks:
@@ -240,10 +246,11 @@ class Trainer:
     def _train(self, step: Step) -> None:
         for callback in self._callbacks if step.begins_epoch else ():
             callback.on_epoch_begin(self, step.epoch)
-        step._loss_scale = self._precision.loss_scale()
-        loss = self._compute_gradient(step)
+        self._update.prepare(step)
+        step._one_backward = self._step_fn is None
+        self._compute_gradient(step)
         self._history.add_step(step)
-        self._update.apply(loss, lambda: self._compute_gradient(step))
+        self._update.apply(step, lambda: self._compute_gradient(step))
         self._schedule.after("step")
         for callback in self._callbacks:
             callback.on_step_end(self, step)

@@ -10,20 +10,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ripstop import gradients
+from ripstop import fused, gradients
 from ripstop.errors import UsageError, one_of
 from ripstop.metrics import Goal
 from ripstop.precision import Precision
+from ripstop.step import Step
 
 
 class Update:
+    """Takes the fused path where it can, and else the general one, through `optimizer.step`."""
+
     def __init__(
-        self, optimizers: Sequence[Optimizer], clip_norm: float | None, precision: Precision
+        self,
+        optimizers: Sequence[Optimizer],
+        clip_norm: float | None,
+        precision: Precision,
+        *,
+        fuse: bool,
     ) -> None:
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
             raise UsageError(f"clip_norm must be a number above 0, but is {clip_norm!r}.")
         self._plain = [optimizer for optimizer in optimizers if not _needs_closure(optimizer)]
         self._with_closure = [optimizer for optimizer in optimizers if _needs_closure(optimizer)]
+        self._optimizers = optimizers
+        self._fused = fused.FusedUpdate(optimizers) if fuse else None
+        self._hindrance = ""
+        self._logged: str | None = None
         self._clip_norm = clip_norm
         self._precision = precision
         if precision.scales and self._with_closure:
@@ -32,8 +44,39 @@ class Update:
                 'when fp16 overflows. Use precision="bf16".'
             )
 
-    def apply(self, loss: float, compute_again: Callable[[], float]) -> None:
+    def begin_call(self) -> None:
+        self._logged = None
+
+    def prepare(self, step: Step) -> None:
+        """Before the step's inner loop."""
+        if self._fused is None:
+            self._hindrance = "the Trainer has fused=False"
+        elif step._plan.on_devices:
+            self._hindrance = "the model is not on the CPU"
+        else:
+            self._hindrance = fused.hindrance_in(self._optimizers)
+        step._fused = not self._hindrance
+        step._loss_scale = self._precision.loss_scale()
+
+    def apply(self, step: Step, compute_again: Callable[[], float]) -> None:
         """`compute_again` replaces the gradient with that at the present weights."""
+        core, sums = step._loop.core, step._loop.gradients
+        if not self._hindrance and sums.any_sparse(core):
+            self._hindrance = "a gradient is sparse"
+            sums.assign(core)
+        if self._logged != self._hindrance:
+            core.log_update_path(self._hindrance)
+            self._logged = self._hindrance
+        if self._fused is None or self._hindrance:
+            self._apply_generally(step.loss, compute_again)
+            return
+        updated, overflowed = self._fused.apply(
+            core, sums.trained(), self._clip_norm, step._loss_scale
+        )
+        if updated or overflowed:
+            self._precision.adapt(overflowed)
+
+    def _apply_generally(self, loss: float, compute_again: Callable[[], float]) -> None:
         optimizers = self._plain
         if self._precision.scales:
             optimizers = [o for o in optimizers if any(p.grad is not None for p in _trained(o))]

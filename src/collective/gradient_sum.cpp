@@ -38,10 +38,14 @@ T read_at(std::span<const std::byte> bytes, std::size_t offset) {
   return value;
 }
 
+std::size_t elements_of(const Parameter& parameter) {
+  return parameter.rows * parameter.row_size;
+}
+
 /// The first element of a slice and its length. Cuts fall on cache lines.
 std::pair<std::size_t, std::size_t> slice_of(const Parameter& parameter, std::size_t index,
                                              std::size_t count) {
-  const std::size_t size = parameter.rows * parameter.row_size;
+  const std::size_t size = elements_of(parameter);
   const auto cut = [&](std::size_t at) { return std::min(size, align_up(size * at / count)); };
   return {cut(index), cut(index + 1) - cut(index)};
 }
@@ -75,8 +79,10 @@ class GradientLayout::Operands {
  public:
   explicit Operands(const Entry& entry) : entry_(entry) {}
 
-  void add(const Term& term, GradientForm form, std::span<const std::int64_t> rows) {
-    if (form != GradientForm::kAbsent) items_.push_back({term, form == GradientForm::kDense, rows});
+  void add(const Term& term, GradientForm form, std::span<const std::int64_t> rows,
+           const std::byte* marks = nullptr) {
+    if (form == GradientForm::kAbsent) return;
+    items_.push_back({term, form == GradientForm::kDense, rows, marks});
   }
 
   [[nodiscard]] GradientForm form() const {
@@ -92,8 +98,16 @@ class GradientLayout::Operands {
   [[nodiscard]] std::vector<Term> terms_from(std::size_t begin) const {
     std::vector<Term> terms;
     terms.reserve(items_.size());
-    for (const Item& item : items_) terms.push_back(advanced(item.term, begin));
+    for (const Item& item : items_) terms.push_back(advanced(entry_.kernels, item.term, begin));
     return terms;
+  }
+
+  /// All must be dense.
+  [[nodiscard]] Blocks blocks() const {
+    std::vector<MarkedTerm> terms;
+    terms.reserve(items_.size());
+    for (const Item& item : items_) terms.push_back({item.term, item.marks});
+    return {entry_.kernels, std::move(terms), elements_of(entry_.parameter)};
   }
 
   /// The rows that have a term.
@@ -124,7 +138,7 @@ class GradientLayout::Operands {
         if (!item.dense && (used[i] == item.rows.size() || item.rows[used[i]] != row)) continue;
         // An engine's own sparse gradient is packed. A sum keeps each row in its place.
         const std::size_t position = item.term.weight ? used[i] : static_cast<std::size_t>(row);
-        terms.push_back(advanced(item.term, position * entry_.parameter.row_size));
+        terms.push_back(advanced(entry_.kernels, item.term, position * entry_.parameter.row_size));
         ++used[i];
       }
       action(static_cast<std::size_t>(row), terms);
@@ -136,12 +150,8 @@ class GradientLayout::Operands {
     Term term;
     bool dense;
     std::span<const std::int64_t> rows;
+    const std::byte* marks;
   };
-
-  [[nodiscard]] Term advanced(Term term, std::size_t elements) const {
-    term.data += elements * (term.weight ? entry_.kernels.gradient_size : entry_.kernels.sum_size);
-    return term;
-  }
 
   const Entry& entry_;
   std::vector<Item> items_;
@@ -151,7 +161,7 @@ GradientLayout::GradientLayout(std::span<const Parameter> parameters)
     : size_bytes_(align_up(summary_offset(parameters.size() + 1))) {
   for (const Parameter& parameter : parameters) {
     const Kernels kernels = kernels_for(parameter.dtype);
-    const std::size_t data_size = align_up(parameter.rows * parameter.row_size * kernels.sum_size);
+    const std::size_t data_size = align_up(elements_of(parameter) * kernels.sum_size);
     entries_.push_back({parameter, kernels, 0, size_bytes_, data_size});
     size_bytes_ += data_size;
     digest_ = mix(mix(mix(digest_ ^ static_cast<std::uint64_t>(parameter.dtype)) ^ parameter.rows) ^
@@ -160,6 +170,10 @@ GradientLayout::GradientLayout(std::span<const Parameter> parameters)
   for (Entry& entry : entries_) {
     entry.rows_offset = size_bytes_;
     size_bytes_ += align_up(entry.parameter.rows * sizeof(std::int64_t));
+  }
+  for (Entry& entry : entries_) {
+    entry.marks_offset = size_bytes_;
+    size_bytes_ += align_up(blocks_in(elements_of(entry.parameter)));
   }
 }
 
@@ -175,9 +189,14 @@ GradientLayout::Operands GradientLayout::operands(std::span<const PartialSum> su
     const auto summary = read_at<Summary>(sum.bytes, summary_offset(parameter));
     const auto* rows = reinterpret_cast<const std::int64_t*>(sum.bytes.data() + entry.rows_offset);
     operands.add({sum.engine, sum.bytes.data() + entry.data_offset, std::nullopt}, summary.form,
-                 {rows, summary.sparse_rows});
+                 {rows, summary.sparse_rows}, sum.bytes.data() + entry.marks_offset);
   }
   return operands;
+}
+
+void GradientLayout::clear_marks(const Entry& entry, std::span<std::byte> out) {
+  std::ranges::fill(out.subspan(entry.marks_offset, blocks_in(elements_of(entry.parameter))),
+                    std::byte{0});
 }
 
 void GradientLayout::write_sum(std::size_t parameter, const Operands& all,
@@ -187,8 +206,9 @@ void GradientLayout::write_sum(std::size_t parameter, const Operands& all,
   Summary summary{all.form(), 0};
   std::byte* data = out.data() + entry.data_offset;
   if (all.wholly_dense()) {
-    tree_sum(entry.kernels, all.terms_from(0), entry.parameter.rows * row_size, data);
+    all.blocks().sum(data, out.data() + entry.marks_offset);
   } else {
+    clear_marks(entry, out);
     const std::vector<std::int64_t> rows = all.rows();
     all.for_each_row(rows, [&](std::size_t row, std::span<const Term> terms) {
       tree_sum(entry.kernels, terms, row_size, data + (row * row_size * entry.kernels.sum_size));
@@ -204,15 +224,20 @@ void GradientLayout::write_sum(std::size_t parameter, const Operands& all,
 void GradientLayout::fold(std::span<const PartialSum> earlier, const WeightedGradients& latest,
                           std::span<std::byte> out) const {
   for (std::size_t i = 0; i < entries_.size(); ++i) {
-    Operands all = operands(earlier, i);
-    if (latest.weight != 0) {
-      const Gradient& gradient = latest.gradients[i];
-      check_rows(gradient, entries_[i].parameter);
-      all.add({latest.engine, static_cast<const std::byte*>(gradient.data), latest.weight},
-              gradient.form, gradient.rows);
-    }
-    write_sum(i, all, out);
+    const Gradient gradient = latest.weight != 0 ? latest.gradients[i] : Gradient{};
+    fold(earlier, i, {latest.engine, latest.weight, gradient}, out);
   }
+}
+
+void GradientLayout::fold(std::span<const PartialSum> earlier, std::size_t parameter,
+                          const WeightedGradient& latest, std::span<std::byte> out) const {
+  Operands all = operands(earlier, parameter);
+  if (const Gradient& gradient = latest.gradient; latest.weight != 0) {
+    check_rows(gradient, entries_[parameter].parameter);
+    all.add({latest.engine, static_cast<const std::byte*>(gradient.data), latest.weight},
+            gradient.form, gradient.rows);
+  }
+  write_sum(parameter, all, out);
 }
 
 void GradientLayout::reduce_slice(std::span<const PartialSum> sums, std::uint32_t index,
@@ -221,6 +246,7 @@ void GradientLayout::reduce_slice(std::span<const PartialSum> sums, std::uint32_
     const Entry& entry = entries_[i];
     const Operands all = operands(sums, i);
     if (!all.wholly_dense()) continue;
+    clear_marks(entry, out);
     const auto [begin, length] = slice_of(entry.parameter, index, count);
     tree_sum(entry.kernels, all.terms_from(begin), length,
              out.data() + entry.data_offset + (begin * entry.kernels.sum_size));
@@ -229,6 +255,12 @@ void GradientLayout::reduce_slice(std::span<const PartialSum> sums, std::uint32_
 
 GradientForm GradientLayout::form(std::span<const PartialSum> sums, std::size_t parameter) const {
   return operands(sums, parameter).form();
+}
+
+std::optional<Blocks> GradientLayout::blocks(std::span<const PartialSum> sums,
+                                             std::size_t parameter) const {
+  const Operands all = operands(sums, parameter);
+  return all.wholly_dense() ? std::optional(all.blocks()) : std::nullopt;
 }
 
 std::vector<std::int64_t> GradientLayout::rows(std::span<const PartialSum> sums,
@@ -251,7 +283,7 @@ void GradientLayout::mean(std::span<const PartialSum> sums,
       write(terms, entry.parameter.row_size);
     });
   } else if (slices.empty()) {
-    write(all.terms_from(0), entry.parameter.rows * entry.parameter.row_size);
+    write(all.terms_from(0), elements_of(entry.parameter));
   } else {
     for (std::size_t index = 0; index < slices.size(); ++index) {
       const auto [begin, length] = slice_of(entry.parameter, index, slices.size());
@@ -303,6 +335,7 @@ void GradientLayout::reduce_part(std::span<const PartialSum> sums, std::span<con
       write_sum(i, all, out);
       continue;
     }
+    clear_marks(entry, out);
     const Summary summary{GradientForm::kDense, 0};
     std::memcpy(&out[summary_offset(i)], &summary, sizeof summary);
     for (const Extent& extent : part) {

@@ -7,10 +7,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "kernels/elementwise.h"
+#include "collective/blocks.h"
 #include "ripstop/tensor.h"
 
 namespace ripstop {
@@ -28,6 +29,12 @@ struct WeightedGradients {
   std::span<const Gradient> gradients;  ///< One for each parameter.
 };
 
+struct WeightedGradient {
+  std::uint32_t engine = 0;
+  double weight = 0;
+  Gradient gradient;
+};
+
 /// Bytes within a partial sum.
 struct Extent {
   std::size_t offset = 0;
@@ -35,8 +42,9 @@ struct Extent {
 };
 
 /// The arrangement of a partial sum: a header with each parameter's form and number of sparse rows;
-/// each parameter's sums; and each one's row numbers. Sparse rows lie where they would in a dense
-/// sum, so only the pages in use are ever touched.
+/// each parameter's sums; each one's row numbers; and the marks of blocks.h. Sparse rows lie where
+/// they would in a dense sum, so only the pages in use are ever touched. A buffer for partial sums
+/// starts as zeros, and serves one layout.
 ///
 /// Lists of partial sums are in ascending order of engine.
 class GradientLayout {
@@ -47,10 +55,17 @@ class GradientLayout {
   [[nodiscard]] std::size_t header_bytes() const;
   [[nodiscard]] std::uint64_t digest() const { return digest_; }
   [[nodiscard]] std::size_t parameters() const { return entries_.size(); }
+  [[nodiscard]] const Parameter& parameter(std::size_t index) const {
+    return entries_.at(index).parameter;
+  }
 
   /// Writes the tree sum of `earlier` and `latest` to `out`, which may be the first of `earlier`.
   void fold(std::span<const PartialSum> earlier, const WeightedGradients& latest,
             std::span<std::byte> out) const;
+
+  /// The same for one parameter. Threads may fold different parameters at once.
+  void fold(std::span<const PartialSum> earlier, std::size_t parameter,
+            const WeightedGradient& latest, std::span<std::byte> out) const;
 
   /// Writes slice `index` of `count` of the tree sum of each wholly dense parameter to `out`.
   void reduce_slice(std::span<const PartialSum> sums, std::uint32_t index, std::uint32_t count,
@@ -58,6 +73,10 @@ class GradientLayout {
 
   /// Dense if any of `sums` is; else sparse if any is; else absent.
   [[nodiscard]] GradientForm form(std::span<const PartialSum> sums, std::size_t parameter) const;
+
+  /// The parameter's terms, if it has some and all are dense.
+  [[nodiscard]] std::optional<Blocks> blocks(std::span<const PartialSum> sums,
+                                             std::size_t parameter) const;
 
   /// The rows of a sparse total, ascending.
   [[nodiscard]] std::vector<std::int64_t> rows(std::span<const PartialSum> sums,
@@ -97,12 +116,16 @@ class GradientLayout {
     std::size_t rows_offset;
     std::size_t data_offset;
     std::size_t data_size;  // With the padding.
+    std::size_t marks_offset = 0;
   };
   class Operands;
 
   [[nodiscard]] Operands operands(std::span<const PartialSum> sums, std::size_t parameter) const;
 
   void write_sum(std::size_t parameter, const Operands& all, std::span<std::byte> out) const;
+
+  /// For whoever writes the parameter's sums other than through `Blocks`.
+  static void clear_marks(const Entry& entry, std::span<std::byte> out);
 
   std::vector<Entry> entries_;
   std::uint64_t digest_ = 0;

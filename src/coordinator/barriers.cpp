@@ -166,6 +166,13 @@ bool Coordinator::all_agree(const std::vector<WorkerId>& members) {
           members.front(), worker));
       return false;
     }
+    if (same_pass && other.fused != request.fused) {
+      fail(fmt::format(
+          "only one of workers {} and {} can take the fused update, so their bits would differ.\n"
+          "Give the optimizers the same hooks and options on every worker, or use fused=False.",
+          members.front(), worker));
+      return false;
+    }
     if (same_pass && other.draw != request.draw) {
       fail(fmt::format(
           "workers {} and {} have drawn different samples for epoch {}.\nA sampler must depend "
@@ -205,10 +212,13 @@ void Coordinator::cross_barrier(const std::vector<WorkerId>& members) {
 }
 
 void Coordinator::begin_round(const Request& request, const std::vector<WorkerId>& members) {
-  release_barrier();
   std::vector<Member> placed;
   placed.reserve(members.size());
-  for (const WorkerId worker : members) placed.push_back({worker, roster_.at(worker).host});
+  for (const WorkerId worker : members) {
+    const Seat& seat = roster_.at(worker);
+    placed.push_back({worker, seat.host, seat.offer});
+  }
+  release_barrier();
   const auto counts = request.purpose == Purpose::kGradient
                           ? balancer_.place_step(members, request.engines)
                           : balancer_.place(members, request.engines);
@@ -439,6 +449,7 @@ void Coordinator::release_barrier() {
   for (auto& [worker, seat] : roster_.seats()) {
     if (seat.stage != Stage::kMember) continue;
     seat.request.reset();
+    seat.offer.reset();
     seat.busy_for = Millis(0);
     ++yet_to_arrive_;
   }

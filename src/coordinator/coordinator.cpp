@@ -125,6 +125,7 @@ void Coordinator::take(WorkerId worker, const ToCoordinator& message) {
                  [&](const Evaluated& result) {
                    log_pass("eval", seat.call, result.cursor, 0, result.metrics);
                  },
+                 [&](const UpdatePath& path) { handle(path); },
                  [&](const Progress& progress) {
                    seat.busy_for = progress.paused ? std::nullopt : std::optional(Millis(0));
                  },
@@ -177,6 +178,7 @@ void Coordinator::handle(WorkerId worker, const Arrive& arrival) {
   roster_.join(worker);
   Seat& seat = roster_.at(worker);
   seat.request = arrival.request;
+  seat.offer = arrival.offer;
   if (const auto& latest = arrival.last_step) {
     seat.step_time = moving_average(seat.step_time.value_or(*latest), *latest);
   }
@@ -191,6 +193,13 @@ void Coordinator::handle(WorkerId worker, const Computed& computed) {
   for (const EngineReport& report : computed.reports) {
     if (report.weight > 0) balancer_.measure(worker, report.took_s);
   }
+}
+
+void Coordinator::handle(const UpdatePath& path) {
+  if (std::exchange(hindrance_, path.hindrance) == path.hindrance) return;
+  json::object fields{{"path", path.hindrance.empty() ? "fused" : "general"}};
+  if (!path.hindrance.empty()) fields["message"] = path.hindrance;
+  effects_.emplace_back(Event{"update", std::move(fields)});
 }
 
 void Coordinator::exited(WorkerId worker, Exit exit) {

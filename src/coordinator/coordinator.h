@@ -109,6 +109,7 @@ class Coordinator {
   void handle(WorkerId worker, const Enter& entry);
   void handle(WorkerId worker, const Arrive& arrival);
   void handle(WorkerId worker, const Computed& computed);
+  void handle(const UpdatePath& path);
   void log_pass(std::string event, std::uint32_t call, const Cursor& cursor, std::uint64_t samples,
                 const Metrics& metrics, const json::object& more = {});
   void send(WorkerId worker, ToWorker message);
@@ -189,6 +190,7 @@ class Coordinator {
   Cursor cursor_;  // The next step to commit.
   Metrics metrics_;
   json::value loss_;
+  std::optional<std::string> hindrance_;  // Of the last UpdatePath.
   Millis gathering_for_{0};
   Millis since_checkpoint_{0};
   std::uint32_t saves_running_ = 0;

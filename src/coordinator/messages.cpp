@@ -29,6 +29,7 @@ std::vector<BufferId> buffers_named_in(const ToWorker& message) {
                    std::vector<BufferId> named = sums_of(commit.pieces);
                    named.insert(named.end(), commit.slices.begin(), commit.slices.end());
                    named.insert(named.end(), commit.tensors.begin(), commit.tensors.end());
+                   named.insert(named.end(), commit.offers.begin(), commit.offers.end());
                    return named;
                  },
                  [](const auto& /*other*/) { return listed({}); }},

@@ -43,6 +43,7 @@ struct Request {
   std::uint64_t draw = 0;       ///< A digest of the sampler's draw, at an epoch's first step.
   std::uint64_t layout = 0;     ///< A digest of a gradient's parameters.
   bool on_device = false;       ///< No worker can read another's sums.
+  bool fused = false;           ///< A fused update follows the pass.
   bool exhausted = false;       ///< At an end: a higher limit would have let the call go on.
   bool checkpoint_due = false;  ///< At a boundary; at an end, whether there is a file to keep.
   std::string result;           ///< At an end.
@@ -118,6 +119,7 @@ struct Enter {
 struct Arrive {
   Request request;
   std::optional<TimeUse> last_step;
+  std::optional<BufferId> offer;  ///< For its slice of a fused update after this pass.
 };
 struct Audited {
   std::vector<Digest> digests;
@@ -157,6 +159,10 @@ struct Evaluated {
   Cursor cursor;
   Metrics metrics;
 };
+/// How the worker updates the weights from now on, for the event log.
+struct UpdatePath {
+  std::string hindrance;  ///< To the fused update; empty if that runs.
+};
 struct StopCall {};
 struct StopJob {
   std::string cause;
@@ -189,7 +195,7 @@ struct Export {
 using ToCoordinator =
     std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed, Reduced,
                  Exchanged, ExchangeFailed, Post, Recalled, Evaluated, StopCall, StopJob,
-                 WantMonitor, Leave, Finished, Failed, Share, Unshare, Export>;
+                 WantMonitor, Leave, Finished, Failed, Share, Unshare, Export, UpdatePath>;
 
 // To a worker
 
@@ -256,6 +262,7 @@ struct Commit {
   std::vector<Piece> pieces;      ///< The sums on this host, in order, covering every engine once.
   std::vector<BufferId> tensors;  ///< Those of all pieces, in order.
   std::vector<BufferId> slices;   ///< Empty unless the pieces were reduced.
+  std::vector<BufferId> offers;   ///< Of this host's workers, who share the update in this order.
   double weight = 0;
   Metrics metrics;
   std::vector<ShardProgress> shards;  ///< By engine, in a stream.

@@ -36,6 +36,7 @@ struct Seat {
   bool joined = false;                  ///< It has caught up.
   std::string_view leaving;             ///< The cause, if it is to leave at the next boundary.
   std::optional<Request> request;       ///< Set while it waits at a barrier.
+  std::optional<BufferId> offer;        ///< With that request.
   std::uint32_t engines = 0;            ///< Its share of the latest step.
   std::string device;
   std::optional<TimeUse> step_time;  ///< A moving average.

@@ -166,8 +166,9 @@ std::vector<Piece> Round::pieces() const {
 }
 
 bool Round::reduce() {
+  // A fused update is cut into slices already.
   if (slices_.empty() && request_.purpose != Purpose::kEvaluate && members_.size() > 1 &&
-      done_.size() > kMostPiecesSummedWhole) {
+      done_.size() > kMostPiecesSummedWhole && !request_.fused) {
     slices_.resize(members_.size());
     for (std::uint32_t slice = 0; slice < members_.size(); ++slice) {
       assign_slice(slice, members_[slice].worker);
@@ -251,8 +252,10 @@ void Round::deliver(Commit result) {
   for (auto next = members_.begin(); next != members_.end();) {
     const HostId host = next->host;
     std::vector<WorkerId> workers;
+    result.offers.clear();
     for (; next != members_.end() && (!by_host || next->host == host); ++next) {
       workers.push_back(next->worker);
+      if (next->offer && !request_.on_device) result.offers.push_back(*next->offer);
     }
     result.pieces = by_host ? exchanged_.at(host) : pieces();
     effects_.emplace_back(Send{std::move(workers), result});

@@ -15,6 +15,7 @@ namespace ripstop {
 struct Member {
   WorkerId worker = 0;
   HostId host = 0;
+  std::optional<BufferId> offer;
 };
 
 /// What lasts from round to round.

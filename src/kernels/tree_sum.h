@@ -24,6 +24,12 @@ struct Term {
   std::optional<double> weight;
 };
 
+/// The same term from a later element on.
+inline Term advanced(const Kernels& kernels, Term term, std::size_t elements) {
+  term.data += elements * (term.weight ? kernels.gradient_size : kernels.sum_size);
+  return term;
+}
+
 // Both need at least one term, in ascending order of engine.
 
 /// Writes `count` sums to `out`, which may be the first term's data.

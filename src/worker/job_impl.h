@@ -42,7 +42,8 @@ class Job::Impl : public State {
         options(options),
         cursor{options.place.step, options.place.epoch, options.place.step_in_epoch},
         feed(std::make_shared<Feed>(options)),
-        memory(session.link()) {}
+        memory(session.link()),
+        fused(session) {}
 
   Snapshot capture() override;
   void restore(const Snapshot& snapshot) override;
@@ -57,7 +58,8 @@ class Job::Impl : public State {
   [[nodiscard]] Request end_request() const;
   void close_loop();
 
-  void begin_pass(const Request& request, GradientMemory* gradient_memory);
+  void begin_pass(const Request& request, GradientMemory* gradient_memory,
+                  std::optional<BufferId> offer = {});
   void finish_pass();
   /// Drops the last pass, which must be whole.
   void drop_pass();
@@ -77,6 +79,7 @@ class Job::Impl : public State {
   std::atomic<bool> looping = false;  // Whether there is a `loop`, for other threads.
 
   GradientMemory memory;
+  FusedUpdate fused;
   SampleOrder evaluation;
   bool evaluates_stream = false;
   Purpose purpose = Purpose::kGradient;

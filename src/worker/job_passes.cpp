@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include "base/resources.h"
 #include "checkpoint/safetensors.h"
 #include "plan/seeds.h"
 #include "ripstop/errors.h"
@@ -25,9 +26,10 @@ void Job::Impl::drop_pass() {
   skipped_evaluation.reset();
 }
 
-void Job::Impl::begin_pass(const Request& request, GradientMemory* gradient_memory) {
+void Job::Impl::begin_pass(const Request& request, GradientMemory* gradient_memory,
+                           std::optional<BufferId> offer) {
   purpose = request.purpose;
-  pass.emplace(session, std::get<Plan>(session.arrive(request, *this)), gradient_memory);
+  pass.emplace(session, std::get<Plan>(session.arrive(request, *this, offer)), gradient_memory);
 }
 
 MicroBatch Job::Impl::batch_of_pass(std::uint32_t engine) const {
@@ -88,15 +90,16 @@ const Pass& Job::Impl::committed_pass() const {
   return *pass;
 }
 
-void Job::begin_gradient(std::span<const Parameter> parameters, DeviceSums* sums) {
+void Job::begin_gradient(std::span<const Parameter> parameters, const GradientOptions& options) {
   Impl& job = *impl_;
   if (!job.loop || !job.loop->step) throw UsageError("this step has ended");
   job.drop_pass();
   if (!std::ranges::equal(parameters, job.memory.parameters)) {
     job.memory.layout = GradientLayout(parameters);
+    job.memory.sums.retire();
     job.memory.parameters.assign(parameters.begin(), parameters.end());
   }
-  job.memory.device_sums = sums;
+  job.memory.device_sums = options.sums;
   const Impl::Loop& loop = *job.loop;
   const Cursor& at = loop.step.value();
   job.begin_pass({.purpose = loop.committed(job.cursor) ? Purpose::kRepeat : Purpose::kGradient,
@@ -106,8 +109,9 @@ void Job::begin_gradient(std::span<const Parameter> parameters, DeviceSums* sums
                   .end_step = job.feed->end_step(),
                   .draw = job.feed->draw_digest(at),
                   .layout = job.memory.layout.digest(),
-                  .on_device = sums != nullptr},
-                 &job.memory);
+                  .on_device = options.sums != nullptr,
+                  .fused = options.fused},
+                 &job.memory, job.fused.offer(parameters, options.fused));
 }
 
 void Job::begin_evaluation(const DataOptions& data, bool gather) {
@@ -171,6 +175,21 @@ void Job::submit(const Contribution& contribution) {
   impl_->describe_update();
 }
 
+bool Job::has_spare_core() const {
+  const std::uint32_t workers = impl_->loop ? impl_->loop->place.workers : 1;
+  return usable_cores() >= workers * (impl_->session.threads.value_or(1) + 1);
+}
+
+void Job::submit_early(double weight, std::size_t parameter, const Gradient& gradient) {
+  if (!impl_->pass) throw UsageError("there is no micro-batch to submit");
+  impl_->pass->submit_early(weight, parameter, gradient);
+}
+
+void Job::withdraw() {
+  if (!impl_->pass) throw UsageError("there is no micro-batch to withdraw");
+  impl_->pass->restart_subtree();
+}
+
 std::vector<MicroBatch> Job::upcoming(std::size_t count) const {
   const Impl& job = *impl_;
   std::vector<MicroBatch> batches;
@@ -221,6 +240,25 @@ void Job::read_gradient(std::size_t parameter, void* out) const {
   const Pass& pass = impl_->committed_pass();
   if (pass.sums().empty()) throw UsageError("this pass has no gradient in the Job's memory");
   pass.read_gradient(parameter, out);
+}
+
+bool Job::update_is_shared() const {
+  return impl_->fused.shared_among(impl_->committed_pass().offers());
+}
+
+UpdateOutcome Job::update(std::span<const ParameterUpdate> updates, const UpdateOptions& options) {
+  const Pass& pass = impl_->committed_pass();
+  if (pass.sums().empty()) throw UsageError("this pass has no gradient in the Job's memory");
+  return impl_->fused.run({impl_->memory.layout, pass.sums(), pass.commit().weight}, pass.offers(),
+                          updates, options);
+}
+
+const float* Job::moment(std::size_t parameter, std::size_t index) {
+  return impl_->fused.moment(parameter, index);
+}
+
+void Job::log_update_path(const std::string& hindrance) {
+  impl_->session.link().send(UpdatePath{hindrance});
 }
 
 }  // namespace ripstop

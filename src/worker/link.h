@@ -26,6 +26,8 @@ class Link {
   virtual std::optional<ToWorker> poll() = 0;
 
   [[nodiscard]] virtual std::chrono::duration<double> now() const = 0;
+  /// Lets other processes run, for at least `duration`.
+  virtual void pause(std::chrono::microseconds duration) = 0;
 
   /// Follows the latest Lead that has arrived. Any thread may call it.
   virtual bool is_leader() = 0;

@@ -1,6 +1,5 @@
 #include "worker/pass.h"
 
-#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -22,13 +21,13 @@ void Pass::begin(const Plan& plan) {
   share_ = subtrees_.empty() ? EngineRange{}
                              : EngineRange{subtrees_.front().begin, subtrees_.back().end};
   piece_ = {};
-  pending_.clear();
   gathered_ = {};
   sums_.clear();
   reduced_ = nullptr;
   exchanged_.clear();
   held_.clear();
   if (evaluates()) return;
+  memory_->subtree.clear();
   if (std::exchange(memory_->recalls, session_.recalls()) != session_.recalls()) {
     for (BufferPool* pool : {&memory_->sums, &memory_->replicas, &memory_->model_buffers}) {
       pool->retire();
@@ -51,7 +50,7 @@ std::optional<std::uint32_t> Pass::next_engine() {
   if (commit_) return std::nullopt;
   computing_ = true;
   computing_since_ = session_.link().now();
-  return subtrees_.front().begin + static_cast<std::uint32_t>(piece_.reports.size());
+  return engine();
 }
 
 void Pass::handle(ToWorker message) {
@@ -81,18 +80,36 @@ std::vector<std::uint32_t> Pass::queued(std::size_t count) const {
   return engines;
 }
 
-void Pass::submit(const Contribution& contribution) {
+std::uint32_t Pass::engine() const {
+  return subtrees_.front().begin + static_cast<std::uint32_t>(piece_.reports.size());
+}
+
+void Pass::check_computing(double weight) const {
   if (!computing_) throw UsageError("there is no micro-batch to submit");
-  if (!std::isfinite(contribution.weight) || contribution.weight < 0) {
-    throw UsageError(fmt::format("a micro-batch's weight must be finite and at least 0, but is {}.",
-                                 contribution.weight));
+  if (!std::isfinite(weight) || weight < 0) {
+    throw UsageError(
+        fmt::format("a micro-batch's weight must be finite and at least 0, but is {}.", weight));
   }
+}
+
+void Pass::submit_early(double weight, std::size_t parameter, const Gradient& gradient) {
+  check_computing(weight);
+  if (evaluates() || memory_->device_sums != nullptr) {
+    throw UsageError("this pass has no gradient in the Job's memory");
+  }
+  memory_->subtree.add_early(subtrees_.front(), engine(), weight, parameter, gradient);
+}
+
+void Pass::submit(const Contribution& contribution) {
+  check_computing(contribution.weight);
   const EngineRange subtree = subtrees_.front();
-  const std::uint32_t engine = subtree.begin + static_cast<std::uint32_t>(piece_.reports.size());
+  const std::uint32_t engine = this->engine();
   if (evaluates()) {
     gathered_.append(contribution.tensors);
   } else {
-    if (memory_->device_sums == nullptr) fold(engine, contribution);
+    if (memory_->device_sums == nullptr) {
+      memory_->subtree.add(subtree, {engine, contribution.weight, contribution.gradients});
+    }
     if (engine == 0 && !contribution.tensors.empty()) {
       const Snapshot buffers{contribution.tensors, {}};
       const SafetensorsWriter writer(buffers);
@@ -111,33 +128,19 @@ void Pass::submit(const Contribution& contribution) {
   }
 }
 
-void Pass::fold(std::uint32_t engine, const Contribution& contribution) {
-  const GradientLayout& layout = memory_->layout;
-  if (contribution.weight != 0 && contribution.gradients.size() != layout.parameters()) {
-    throw UsageError(fmt::format("a micro-batch has {} gradients for {} parameters",
-                                 contribution.gradients.size(), layout.parameters()));
-  }
-  // As in a binary counter, each trailing one of the engine's place completes a level of the tree.
-  // The last engine completes all, because the tree's right edge may be ragged.
-  const EngineRange subtree = subtrees_.front();
-  const auto completed = engine + 1 == subtree.end
-                             ? pending_.size()
-                             : static_cast<std::size_t>(std::countr_one(engine - subtree.begin));
-  const std::size_t target = pending_.size() - completed;
-  std::vector<PartialSum> earlier;
-  for (const Pending& sum : std::span(pending_).subspan(target)) {
-    earlier.push_back({sum.engine, sum.buffer->bytes});
-  }
-  if (completed == 0) pending_.push_back({engine, memory_->sums.take(layout.size_bytes())});
-  layout.fold(earlier, {engine, contribution.weight, contribution.gradients},
-              pending_[target].buffer->bytes);
-  pending_.resize(target + 1);
+void Pass::restart_subtree() {
+  if (!computing_ || evaluates()) throw UsageError("there is no micro-batch to withdraw");
+  memory_->subtree.clear();
+  piece_ = {};
+  computing_ = false;
 }
 
 void Pass::publish_piece() {
   piece_.piece.engines = subtrees_.front();
   subtrees_.pop_front();
-  if (!pending_.empty()) piece_.piece.sum = hold(std::exchange(pending_, {}).front().buffer).id;
+  if (auto sum = evaluates() ? nullptr : memory_->subtree.take()) {
+    piece_.piece.sum = hold(std::move(sum)).id;
+  }
   if (!gathered_.tensors().empty()) {
     piece_.piece.tensors = hold(publish(session_.link(), {gathered_.tensors(), {}})).id;
     gathered_ = {};
@@ -199,6 +202,7 @@ void Pass::accept(Commit commit) {
   Link& link = session_.link();
   if (!evaluates()) open_sums(commit.pieces);
   for (const BufferId slice : commit.slices) slices_.emplace_back(hold(link.open(slice)).bytes);
+  for (const BufferId offer : commit.offers) offers_.push_back(link.open(offer));
   for (const BufferId tensors : commit.tensors) {
     Snapshot part = read_safetensors(hold(link.open(tensors)).bytes);
     if (evaluates()) {

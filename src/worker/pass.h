@@ -10,8 +10,10 @@
 #include "collective/host_exchange.h"
 #include "ripstop/job.h"
 #include "worker/buffer_pool.h"
+#include "worker/fused_update.h"
 #include "worker/gathered.h"
 #include "worker/session.h"
+#include "worker/subtree_sum.h"
 
 namespace ripstop {
 
@@ -25,6 +27,7 @@ struct GradientMemory {
   BufferPool sums;
   BufferPool replicas;
   BufferPool model_buffers;
+  SubtreeSum subtree{layout, sums};
   std::uint32_t recalls = 0;  ///< The session's, when the pools were last used.
 };
 
@@ -39,7 +42,10 @@ class Pass {
 
   /// Blocks until there is an engine to compute, or the round is committed.
   std::optional<std::uint32_t> next_engine();
+  void submit_early(double weight, std::size_t parameter, const Gradient& gradient);
   void submit(const Contribution& contribution);
+  /// Goes back to the first engine of the subtree in progress.
+  void restart_subtree();
 
   /// Up to `count` engines that are planned and not yet begun.
   [[nodiscard]] std::vector<std::uint32_t> queued(std::size_t count) const;
@@ -52,21 +58,17 @@ class Pass {
   [[nodiscard]] const Commit& commit() const { return commit_.value(); }
   [[nodiscard]] const std::vector<Tensor>& tensors() const;
   [[nodiscard]] const std::vector<PartialSum>& sums() const { return sums_; }
+  [[nodiscard]] const Offers& offers() const { return offers_; }
   void read_gradient(std::size_t parameter, void* out) const;
 
  private:
-  /// A subtree's sum, which waits for its right sibling.
-  struct Pending {
-    std::uint32_t engine;
-    std::shared_ptr<const Buffer> buffer;
-  };
-
   void begin(const Plan& plan);
   void handle(ToWorker message);
   /// Returns the message that has broken it off, if one has.
   std::optional<ToWorker> exchange(const Exchange& order);
   std::vector<Piece> exchange_between_hosts(const Exchange& order, Party& party);
-  void fold(std::uint32_t engine, const Contribution& contribution);
+  [[nodiscard]] std::uint32_t engine() const;
+  void check_computing(double weight) const;
   void publish_piece();
   void open_sums(const std::vector<Piece>& pieces);
   void reduce(const Reduce& order);
@@ -81,7 +83,6 @@ class Pass {
   std::chrono::duration<double> computing_since_{};
 
   Computed piece_;  // The first of `subtrees_`, so far.
-  std::vector<Pending> pending_;
   Gathered gathered_;
 
   std::vector<std::shared_ptr<const Buffer>> held_;
@@ -89,6 +90,7 @@ class Pass {
   const Buffer* reduced_ = nullptr;
   std::vector<PartialSum> sums_;
   std::vector<std::span<const std::byte>> slices_;
+  Offers offers_;
   std::vector<Tensor> model_buffers_;
   std::optional<Commit> commit_;
 };

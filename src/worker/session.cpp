@@ -133,13 +133,13 @@ ToWorker Session::enter_again() {
   return message;
 }
 
-ToWorker Session::arrive(const Request& request, State& state) {
+ToWorker Session::arrive(const Request& request, State& state, std::optional<BufferId> offer) {
   const bool boundary = request.purpose == Purpose::kBoundary;
   standing_.request = request;
   if (boundary) standing_.at.boundary = request.cursor.step;
   standing_.at.barriers = boundary ? 0 : standing_.at.barriers + 1;
   if (solo_) return go_on_alone();
-  link_->send(Arrive{request, boundary ? time.lap() : std::nullopt});
+  link_->send(Arrive{request, boundary ? time.lap() : std::nullopt, offer});
   return wait_at_barrier(state);
 }
 

@@ -56,7 +56,7 @@ class Session {
 
   /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt
   /// or Plan; or, if the job has gone on without this worker, what `enter` would.
-  ToWorker arrive(const Request& request, State& state);
+  ToWorker arrive(const Request& request, State& state, std::optional<BufferId> offer = {});
 
   /// Answers a recall that has come in a pass, which begins again with the plan returned.
   Plan start_over(const Recall& recall);

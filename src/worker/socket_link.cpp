@@ -121,6 +121,14 @@ std::optional<ToWorker> SocketLink::poll() {
   return receive();
 }
 
+void SocketLink::pause(std::chrono::microseconds duration) {
+  if (duration.count() == 0) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(duration);
+  }
+}
+
 bool SocketLink::is_leader() {
   // A thread that is receiving keeps the flag up to date.
   if (const std::unique_lock lock(receiving_, std::try_to_lock); lock) read_ahead();

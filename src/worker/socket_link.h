@@ -32,6 +32,7 @@ class SocketLink : public Link {
   [[nodiscard]] std::chrono::duration<double> now() const override {
     return std::chrono::steady_clock::now().time_since_epoch();
   }
+  void pause(std::chrono::microseconds duration) override;
   bool is_leader() override;
   void leave() noexcept override { leaving_ = true; }
   std::shared_ptr<const Buffer> allocate(std::size_t size) override;

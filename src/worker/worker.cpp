@@ -1,21 +1,11 @@
 #include "ripstop/worker.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
+#include "base/resources.h"
 #include "worker/session.h"
 
 namespace ripstop {
-namespace {
-
-std::uint32_t usable_cores() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) < 0) return 1;
-  return static_cast<std::uint32_t>(CPU_COUNT(&cores));
-}
-
-}  // namespace
 
 Worker::Worker(std::unique_ptr<Link> link) : session_(std::make_unique<Session>(std::move(link))) {}
 

@@ -50,6 +50,9 @@ void Checker::observe(const Effect& effect) {
                    [&](const Lead& order) { lead(send->workers.at(0), order.leader); },
                    [&](const Skip&) { ++tally_["skipped call"]; },
                    [&](const Reduce&) { ++tally_["reduced slice"]; },
+                   [&](const Commit& commit) {
+                     if (commit.offers.size() > 1) ++tally_["shared update"];
+                   },
                    [&](const Exchange&) { ++tally_["exchange"]; },
                    [&](const Detach&) { ++tally_["detached worker"]; },
                    [&](const Halt&) { ++tally_["halt"]; },

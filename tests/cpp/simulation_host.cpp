@@ -92,8 +92,10 @@ void Host::sweep() {
       const auto& [named, buffer] = item;
       const bool swept = buffer.dropped || doomed_.contains(named.owner);
       // Whoever still reads it gets wrong bits, and fails the comparison with the reference. Only
-      // a worker that has been cut off may, since it is no member when its host comes back.
-      if (swept && links_ == 1) std::ranges::fill(*buffer.bytes, std::byte{0});
+      // a worker that has been cut off may, since it is no member when its host comes back. An
+      // offer is read for as long as the others keep it open.
+      if (swept && links_ == 1 && !offers_.contains(named))
+        std::ranges::fill(*buffer.bytes, std::byte{0});
       return swept;
     });
   });
@@ -110,6 +112,8 @@ void Host::receive(WorkerId worker, const ToCoordinator& message, std::shared_pt
     if (buffers_.contains(unshare->buffer)) buffers_[unshare->buffer].dropped = true;
   } else if (!doomed_.contains(worker)) {
     crew_.note(worker, message);
+    const auto* arrival = std::get_if<Arrive>(&message);
+    if (arrival != nullptr && arrival->offer) offers_.insert(*arrival->offer);
     Copies uploads;
     for (const BufferId named : buffers_to_upload(message)) {
       uploads[named] = std::make_shared<Bytes>(*find(named));

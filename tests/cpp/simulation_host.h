@@ -61,6 +61,7 @@ class Host {
   Run& run_;
   Crew crew_;
   std::map<BufferId, Shared> buffers_;
+  std::set<BufferId> offers_;
   std::set<WorkerId> doomed_;
   std::uint32_t links_ = 0;
   Millis last_up_{0};

@@ -39,6 +39,30 @@ struct Total {
   [[nodiscard]] std::uint64_t digest() const;
 };
 
+/// A second set of the dense weights, trained by SGD with momentum.
+class FusedWeights {
+ public:
+  FusedWeights();
+
+  void update(Job& job);
+  /// What `update` must do to one parameter, given the sum of its weighted gradients.
+  void update_plainly(std::size_t parameter, std::span<const float> sum, double weight);
+  [[nodiscard]] std::uint64_t digest() const;
+
+  void add_to(Snapshot& snapshot) const;
+  void restore(const Snapshot& snapshot);
+
+ private:
+  struct Part {
+    std::vector<float> weights;
+    std::vector<float> momentum;
+    const float* lent = nullptr;  // The momentum, while the Job holds it.
+    std::uint64_t steps = 0;
+  };
+
+  std::array<Part, kParameters.size()> parts_;
+};
+
 class Model : public State {
  public:
   Model();
@@ -54,6 +78,7 @@ class Model : public State {
 
   /// How often each sample has been committed in this epoch. It is carried, but not in `digest`.
   std::vector<std::uint8_t> uses;
+  FusedWeights fused;
 
  private:
   std::array<std::vector<float>, kParameters.size()> weights_;

@@ -39,6 +39,11 @@ class Process::SimulatedLink : public Link {
     return process_.scheduler_.now();
   }
 
+  void pause(std::chrono::microseconds /*duration*/) override {
+    process_.tempt_fate();
+    process_.sleep(1ms + process_.dice_.up_to(40ms));
+  }
+
   std::shared_ptr<const Buffer> allocate(std::size_t size) override {
     const BufferId id{process_.id_, ++last_serial_};
     const auto bytes = std::make_shared<Bytes>(size);

@@ -75,11 +75,11 @@ class ReferenceJob {
     }
     for (std::uint64_t i = 0; i < steps; ++i) {
       const Cursor at{step_++, epoch_ + (i / per_epoch), i % per_epoch};
-      const Total total = gradient(order, at);
+      const Total total = gradient(order, at, call.fuses);
       losses[{number, at.step}] = total.loss;
       model.update(total, seed(SeedUse::kUpdate, at.step));
       if (call.repeat_every != 0 && at.step % call.repeat_every == 0) {
-        model.update(gradient(order, at), seed(SeedUse::kBeforeBatches, at.step));
+        model.update(gradient(order, at, call.fuses), seed(SeedUse::kBeforeBatches, at.step));
       }
       if (call.evaluate_every != 0 && at.step % call.evaluate_every == 0) {
         model.absorb(evaluate(call));
@@ -99,7 +99,7 @@ class ReferenceJob {
     return derive_seed(options_.seed, use, step, engine);
   }
 
-  [[nodiscard]] Total gradient(const SampleOrder& order, const Cursor& at) const {
+  Total gradient(const SampleOrder& order, const Cursor& at, bool fuses) {
     std::vector<Output> outputs;
     for (std::uint32_t engine = 0; engine < order.engines_at(at); ++engine) {
       outputs.push_back(
@@ -112,6 +112,8 @@ class ReferenceJob {
       for (std::int64_t row = 0; std::cmp_less(row, kParameters[i].rows); ++row) {
         if (auto mean = mean_row(outputs, i, row, weight)) total.gradients[i][row] = *mean;
       }
+      const auto sum = fuses && i != kSparseParameter ? mean_row(outputs, i, 0, 1) : std::nullopt;
+      if (sum) model.fused.update_plainly(i, *sum, weight);
     }
     return total;
   }

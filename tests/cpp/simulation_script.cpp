@@ -28,7 +28,8 @@ Call random_call(Dice& dice, std::uint32_t job, std::uint32_t engines, bool brie
           .repeat_every = dice.among({0U, 0U, 0U, 2U}),
           .ending = dice.among({Ending::kEpochs, Ending::kEpochs, Ending::kEpochs, Ending::kStop,
                                 Ending::kBreakAfterUpdate, Ending::kBreakBeforeBatches}),
-          .last_step = dice.between(0, 5)};
+          .last_step = dice.between(0, 5),
+          .fuses = dice.one_in(2)};
 }
 
 /// One of the script's Job objects, with its model.
@@ -121,7 +122,7 @@ class Trainer {
   }
 
   Total gradient(bool stops) {
-    job_.begin_gradient(kParameters);
+    job_.begin_gradient(kParameters, {.fused = call_->fuses});
     while (const std::optional<MicroBatch> batch = next_batch()) {
       surroundings_.compute(number_, batch->engine);
       if (stops && batch->engine == 0) job_.stop();
@@ -131,6 +132,7 @@ class Trainer {
     Total total{.loss = loss()};
     std::memcpy(&total.buffer, job_.tensors().at(0).data, sizeof total.buffer);
     for (std::size_t i = 0; i < kParameters.size(); ++i) total.gradients[i] = read_gradient(i);
+    if (call_->fuses) model.fused.update(job_);
     return total;
   }
 

@@ -26,6 +26,7 @@ struct Call {
   std::uint32_t repeat_every = 0;    ///< How often a step takes a second gradient.
   Ending ending = Ending::kEpochs;
   std::uint32_t last_step = 0;  ///< Where an early ending comes, counted within the call.
+  bool fuses = false;           ///< Each gradient also goes into a fused update.
 };
 
 struct Script {

@@ -78,6 +78,7 @@ TEST_F(Simulation, EveryScheduleOfFaultsEndsWithTheReferenceBits) {
                            "late join",
                            "skipped call",
                            "reduced slice",
+                           "shared update",
                            "halt",
                            "rollback",
                            "resume within a call",
