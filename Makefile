@@ -54,7 +54,12 @@ format: .venv/.ready
 
 bench: build configure-release
 	@scripts/setup.sh data
-	python benchmarks/step_time.py
+	python benchmarks/step_time.py --engines 2 8 --plot build/step_time.png
+	python benchmarks/step_time.py --workers 4
+	python benchmarks/step_time.py --precision bf16
+	python benchmarks/memory.py
+	python benchmarks/checkpoint_pause.py
+	python benchmarks/growth.py
 	python benchmarks/recovery.py
 	python benchmarks/report_time.py
 	@scripts/setup.sh mpi

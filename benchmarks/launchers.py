@@ -13,21 +13,20 @@ HERE = Path(__file__).resolve().parent
 WORKERS = 2
 TIMEOUT_S = 180
 
-ENVIRONMENT = {
+# By default glibc returns large blocks to the kernel, and page faults on fresh gradients then
+# decide the result. Ripstop's workers have it keep what is freed. With these, all contenders do.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+ENVIRONMENT = ALLOCATOR | {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "RIPSTOP_DEVICES": "cpu",
     "RIPSTOP_TOKEN": secrets.token_hex(32),
-    # By default glibc returns large blocks to the kernel, and page faults on fresh gradients then
-    # decide the result. These make it keep what is freed.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
 }
 
 
-def ripstop_run(folder: Path) -> list[str]:
+def ripstop_run(folder: Path, workers: int = WORKERS) -> list[str]:
     """Return the arguments of `python -m` that run a script as a Ripstop job."""
-    return ["ripstop", "run", "-n", str(WORKERS), "--threads", "1", "--dir", str(folder)]
+    return ["ripstop", "run", "-n", str(workers), "--threads", "1", "--dir", str(folder)]
 
 
 def ripstop_run_on(network: Network, host: int, folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Measure step time on two workers: Ripstop against DDP and the floor.
+"""Measure step time: Ripstop against DDP and the floor.
 
 The contenders stay alive and take short turns, in a new random order each round, so that the
 machine's noise reaches all alike. A turn measures the wall time of a few whole steps, from loading
@@ -7,16 +7,18 @@ to the boundary. The table goes to standard output as Markdown.
 
 import argparse
 import itertools
+import json
 import multiprocessing
 import os
 import random
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 
+import plot
 import summary
 from launchers import ENVIRONMENT, HERE, TIMEOUT_S, WORKERS, launch, ripstop_run, ripstop_run_on
 from namespaces import Network
@@ -37,8 +39,8 @@ def start_torch(contender: str, setting: Setting, folder: Path) -> Iterator[Turn
     context.set_forkserver_preload(["torch", "torch._dynamo"])
     workers = []
     try:
-        with closing(Turns(address)) as turns:
-            for rank in range(WORKERS):
+        with closing(Turns(address, setting.workers)) as turns:
+            for rank in range(setting.workers):
                 worker = context.Process(target=work, args=(contender, setting, rank, address))
                 worker.start()
                 workers.append(worker)
@@ -54,9 +56,9 @@ def start_torch(contender: str, setting: Setting, folder: Path) -> Iterator[Turn
 def start_ripstop(setting: Setting, folder: Path) -> Iterator[Turns]:
     """Start a Ripstop job, and require that it ends well."""
     address = folder / "ripstop.socket"
-    arguments = HERE / "step_time_ripstop.py", setting.workload, setting.engines, setting.slowdown
-    script = [*map(str, arguments), str(address)]
-    agents: list[tuple[list[str], list[str]]] = [([], ripstop_run(folder / "job"))]
+    options = json.dumps(vars(setting) | {"network": None})
+    script = [str(HERE / "step_time_ripstop.py"), options, str(address)]
+    agents: list[tuple[list[str], list[str]]] = [([], ripstop_run(folder / "job", setting.workers))]
     if network := setting.network:
         agents = [
             (
@@ -65,7 +67,7 @@ def start_ripstop(setting: Setting, folder: Path) -> Iterator[Turns]:
             )
             for host in (1, 2)
         ]
-    with closing(Turns(address)) as turns, ExitStack() as stack:
+    with closing(Turns(address, setting.workers)) as turns, ExitStack() as stack:
         launchers = [
             stack.enter_context(launch([*line, *script], folder / f"ripstop-{index}.log", prefix))
             for index, (prefix, line) in enumerate(agents)
@@ -79,20 +81,19 @@ def start_ripstop(setting: Setting, folder: Path) -> Iterator[Turns]:
             raise RuntimeError(f"ripstop run exited with {statuses}")
 
 
+def start(contender: str, setting: Setting, folder: Path) -> AbstractContextManager[Turns]:
+    if contender == RIPSTOP:
+        return start_ripstop(setting, folder)
+    return start_torch(contender, setting, folder)
+
+
 def measure(
     setting: Setting, contenders: Sequence[str], *, rounds: int, warm_up_steps: int = 3
 ) -> dict[str, list[float]]:
     """Return each contender's seconds per step, one value for each round."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ripstop-bench-")))
-        turns = {
-            name: stack.enter_context(
-                start_ripstop(setting, folder)
-                if name == RIPSTOP
-                else start_torch(name, setting, folder)
-            )
-            for name in contenders
-        }
+        turns = {name: stack.enter_context(start(name, setting, folder)) for name in contenders}
         warm_up_s = {name: turns[name].step_time_s(warm_up_steps) for name in contenders}
         steps = max(2, round(TURN_S / warm_up_s[TUNED_DDP]))
         times_s: dict[str, list[float]] = {name: [] for name in contenders}
@@ -104,46 +105,57 @@ def measure(
 
 
 def cells(times_s: dict[str, list[float]]) -> list[str]:
-    """Format the median step times, then Ripstop's speed-ups."""
+    """Format the median step times, Ripstop's speed-ups, and its time over the floor."""
     medians = {name: f"{median(values) * 1e3:.1f}" for name, values in times_s.items()}
     speed_ups = [
         summary.ratio(times_s[name], times_s[RIPSTOP]) if name in times_s else ""
         for name in (DEFAULT_DDP, TUNED_DDP)
     ]
-    return [medians.get(name, "") for name in CONTENDERS] + speed_ups
+    over_floor = summary.ratio(times_s[RIPSTOP], times_s[FLOOR]) if FLOOR in times_s else ""
+    return [*(medians.get(name, "") for name in CONTENDERS), *speed_ups, over_floor]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--engines", nargs="+", type=int, default=[WORKERS, 8])
+    parser.add_argument("--workers", type=int, default=WORKERS)
+    parser.add_argument("--engines", nargs="+", type=int, help="default: as many as workers")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--rounds", type=int, default=12, help="turns for each contender")
     parser.add_argument("--two-hosts", action="store_true", help="in network namespaces, as root")
+    parser.add_argument("--plot", type=Path, help="a file for the rows that have a floor")
     args = parser.parse_args()
-    if any(engines < WORKERS or engines % WORKERS for engines in args.engines):
-        parser.error(f"DDP needs --engines to be positive multiples of the {WORKERS} workers")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    workers = args.workers
+    if min(workers, args.rounds) < 1:
+        parser.error("--workers and --rounds must be at least 1")
+    if any(engines < workers or engines % workers for engines in args.engines or ()):
+        parser.error(f"DDP needs --engines to be positive multiples of the {workers} workers")
+    if args.two_hosts and workers != 2:
+        parser.error("--two-hosts takes one worker for each")
     os.environ.update(ENVIRONMENT)
     machine = summary.machine()
 
-    rows = []
-    with closing(Network(WORKERS)) if args.two_hosts else nullcontext() as network:
-        for engines, workload in itertools.product(args.engines, args.workloads):
-            contenders = CONTENDERS if engines == WORKERS else (TUNED_DDP, RIPSTOP)
-            setting = Setting(workload, engines, network=network)
+    rows, plotted = [], {}
+    with closing(Network(workers)) if args.two_hosts else nullcontext() as network:
+        for engines, workload in itertools.product(args.engines or [workers], args.workloads):
+            contenders = CONTENDERS if engines == workers else (TUNED_DDP, RIPSTOP)
+            setting = Setting(workload, engines, workers, args.precision, network=network)
             times_s = measure(setting, contenders, rounds=args.rounds)
             rows.append([workload, str(engines), *cells(times_s)])
-            speed_up = rows[-1][-1]
-            print(f"{workload}, {engines} engines: {speed_up} against tuned DDP", file=sys.stderr)
+            print(*rows[-1], sep="  ", file=sys.stderr)
+            if FLOOR in times_s:
+                plotted[workload] = times_s
+    if args.plot:
+        plot.step_times(plotted, args.plot)
 
-    header = ["workload", "engines", *CONTENDERS, "against default DDP", "against tuned DDP"]
-    print(f"### Step time\n\n{summary.table(header, rows)}\n")
+    ratios = ["against default DDP", "against tuned DDP", "over the floor"]
+    table = summary.table(["workload", "engines", *CONTENDERS, *ratios], rows)
+    print(f"### Step time\n\n{table}\n")
     print(
-        f"Milliseconds per step on {WORKERS} workers of one thread, the median of {args.rounds} "
-        "interleaved turns.\nThe last columns are DDP's time over Ripstop's, with 95% intervals: "
-        "above 1, Ripstop is faster.\nWith more engines than workers, DDP uses `no_sync`.\n"
-        f"{machine}"
+        f"Milliseconds per step in {args.precision} on {workers} workers of one thread, the median "
+        f"of {args.rounds} interleaved turns.\nThe ratios, with 95% intervals, are DDP's time over "
+        "Ripstop's, and Ripstop's over the floor's.\nWith more engines than workers, DDP uses "
+        f"`no_sync`.\n{machine}"
     )
 
 

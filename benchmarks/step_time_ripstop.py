@@ -1,44 +1,51 @@
-"""The Ripstop contender of step_time.py, which passes WORKLOAD ENGINES SLOWDOWN SOCKET."""
+"""The Ripstop contender of step_time.py, which passes a Setting as JSON, and the socket."""
 
+import json
 import os
 import sys
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import ripstop
-from turns import Brake, Steps, serve
-from workloads import WORKLOADS, Workload
+from step_time_torch import Setting
+from turns import Brake, Pace
+from workloads import ALL_WORKLOADS
 
 
-def ripstop_steps(workload: Workload, *, engines: int, slowdown: float) -> Steps:
-    """Yield after each update, from the first step that both workers share."""
+class TakeTurns(ripstop.Callback):
+    def __init__(self, address: Path, workers: int) -> None:
+        self._pace = Pace(address)
+        self._workers = workers
+
+    def on_step_end(self, trainer: ripstop.Trainer, step: ripstop.Step) -> None:
+        # The first workers must keep stepping until the last has joined.
+        if step.workers == self._workers and not self._pace.go_on():
+            trainer.stop()
+
+
+def train(setting: Setting, address: Path) -> None:
+    workload = ALL_WORKLOADS[setting.workload]
     model, dataset = workload.build()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    job = ripstop.Job(model, optimizer, engines=engines)
-    parity = float(int(os.environ["RIPSTOP_WORKER"]) % 2)
-    brake = Brake(1 if parity else slowdown)
-    shared = False
-    for step in job.steps(
-        dataset, batch_size=workload.batch_size, epochs=1, shuffle=False, loader_workers=0
-    ):
-        for x, y in step:
-            with brake:
-                step.backward(cross_entropy(model(x), y))
-            if not shared:
-                step.record(parity=parity)
-        optimizer.step()
-        # The first worker must keep stepping until the second has joined. A mean between 0 and 1
-        # tells both, at the same step, that each computed a part of it.
-        shared = shared or 0 < step.metrics["parity"] < 1
-        if shared:
-            yield
+    brake = Brake(1 if int(os.environ["RIPSTOP_WORKER"]) % 2 else setting.slowdown)
+
+    def braked(batch: tuple[Tensor, Tensor], step: ripstop.Step) -> None:
+        with brake:
+            step.backward(cross_entropy(model(batch[0]), batch[1]))
+
+    trainer = ripstop.Trainer(
+        model,
+        torch.optim.AdamW(model.parameters()),
+        cross_entropy,
+        engines=setting.engines,
+        precision=setting.precision,
+        callbacks=[TakeTurns(address, setting.workers)],
+        step_fn=braked if setting.slowdown > 1 else None,
+    )
+    trainer.fit(dataset, batch_size=workload.batch_size, shuffle=False)
 
 
 if __name__ == "__main__":
-    name, engine_count, factor, address = sys.argv[1:]
-    serve(
-        Path(address),
-        ripstop_steps(WORKLOADS[name], engines=int(engine_count), slowdown=float(factor)),
-    )
+    train(Setting(**json.loads(sys.argv[1])), Path(sys.argv[2]))

@@ -4,16 +4,18 @@ import ctypes
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from launchers import WORKERS
 from namespaces import Network
 from turns import Brake, Steps, serve
-from workloads import WORKLOADS, Workload
+from workloads import ALL_WORKLOADS
 
 FLOOR, DEFAULT_DDP, TUNED_DDP = "floor", "default DDP", "tuned DDP"
 
@@ -22,10 +24,16 @@ FLOOR, DEFAULT_DDP, TUNED_DDP = "floor", "default DDP", "tuned DDP"
 class Setting:
     workload: str
     engines: int
+    workers: int = WORKERS
+    precision: Literal["fp32", "bf16"] = "fp32"
     slowdown: float = 1
     """Of the second worker."""
     network: Network | None = None
     """If given, each worker is on a host of its own, which has one core."""
+
+    def loss(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "bf16"):
+            return cross_entropy(model(x), y)
 
 
 def core_of(host: int) -> int:
@@ -41,28 +49,29 @@ def _move_to(network: Network, host: int) -> None:
             raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
 
 
-def floor_steps(workload: Workload, rank: int) -> Steps:
+def floor_steps(setting: Setting, rank: int) -> Steps:
     """Load, forward and backward: no exchange and no update."""
+    workload = ALL_WORKLOADS[setting.workload]
     model, dataset = workload.build()
-    for x, y in workload.micro_batches(dataset, rank=rank, workers=WORKERS):
+    for x, y in workload.micro_batches(dataset, rank=rank, workers=setting.workers):
         model.zero_grad()
-        cross_entropy(model(x), y).backward()
+        setting.loss(model, x, y).backward()
         yield
 
 
 def ddp_steps(setting: Setting, rank: int, *, tuned: bool) -> Steps:
     """DDP on Gloo, accumulating under `no_sync` when there are more engines than workers."""
-    workload, brake = WORKLOADS[setting.workload], Brake(setting.slowdown if rank else 1)
+    workload, brake = ALL_WORKLOADS[setting.workload], Brake(setting.slowdown if rank else 1)
     module, dataset = workload.build()
     model = DistributedDataParallel(module, gradient_as_bucket_view=tuned, static_graph=tuned)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True if tuned else None)
-    batches = workload.micro_batches(dataset, rank=rank, workers=WORKERS)
-    share = setting.engines // WORKERS
+    batches = workload.micro_batches(dataset, rank=rank, workers=setting.workers)
+    share = setting.engines // setting.workers
 
     def backward() -> None:
         x, y = next(batches)
         with brake:
-            (cross_entropy(model(x), y) / share).backward()
+            (setting.loss(model, x, y) / share).backward()
 
     backward()  # A static graph cannot be recorded under no_sync.
     while True:
@@ -80,10 +89,10 @@ def work(contender: str, setting: Setting, rank: int, address: Path) -> None:
     if setting.network:
         _move_to(setting.network, rank + 1)
     if contender == FLOOR:
-        serve(address, floor_steps(WORKLOADS[setting.workload], rank))
+        serve(address, floor_steps(setting, rank))
         return
     store = address.with_suffix(".store").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=WORKERS)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=setting.workers)
     tuned = contender == TUNED_DDP
     serve(address, ddp_steps(setting, rank, tuned=tuned))
     dist.destroy_process_group()

@@ -4,9 +4,10 @@ The driver sends each worker a line with a number of steps. The worker runs them
 line of seconds per step. Closing the socket ends the worker.
 """
 
+import itertools
 import socket
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TextIO
@@ -17,18 +18,35 @@ Steps = Generator[None, None, None]
 """A training loop that yields once per step, always at the same point."""
 
 
+class Pace:
+    """A worker's end of the socket, for a loop that calls `go_on` after each of its steps."""
+
+    def __init__(self, address: Path) -> None:
+        self._turns = self._take_turns(address)
+
+    def go_on(self) -> bool:
+        """Wait until the driver wants another step. False means that it has hung up."""
+        return next(self._turns, False)
+
+    @staticmethod
+    def _take_turns(address: Path) -> Iterator[bool]:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(address))  # Set-up is over once the driver sees this.
+            with connection.makefile() as requests:
+                for count in map(int, requests):
+                    yield True  # Untimed: brings the workers into step and refills the caches.
+                    start = time.perf_counter()
+                    yield from itertools.repeat(True, count)
+                    connection.sendall(f"{(time.perf_counter() - start) / count}\n".encode())
+
+
 def serve(address: Path, steps: Steps) -> None:
     """Run a worker's steps as the driver asks for them."""
-    with closing(steps), socket.socket(socket.AF_UNIX) as connection:
-        next(steps)  # Set-up is over once the driver sees the connection.
-        connection.connect(str(address))
-        with connection.makefile() as requests:
-            for count in map(int, requests):
-                next(steps)  # Untimed: brings the workers into step and refills the caches.
-                start = time.perf_counter()
-                for _ in range(count):
-                    next(steps)
-                connection.sendall(f"{(time.perf_counter() - start) / count}\n".encode())
+    pace = Pace(address)
+    with closing(steps):
+        for _ in steps:
+            if not pace.go_on():
+                return
 
 
 class Brake:
@@ -50,7 +68,8 @@ class Brake:
 class Turns:
     """The driver's end of the sockets of one contender's workers."""
 
-    def __init__(self, address: Path) -> None:
+    def __init__(self, address: Path, workers: int = WORKERS) -> None:
+        self._count = workers
         self._sockets = ExitStack()
         self._listener = self._sockets.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(str(address))
@@ -61,9 +80,9 @@ class Turns:
     def accept(self, is_alive: Callable[[], bool]) -> None:
         """Wait until all the workers are ready for a turn."""
         deadline = time.monotonic() + TIMEOUT_S
-        while len(self._workers) < WORKERS:
+        while len(self._workers) < self._count:
             if not is_alive() or time.monotonic() > deadline:
-                raise RuntimeError(f"only {len(self._workers)} of {WORKERS} workers started")
+                raise RuntimeError(f"only {len(self._workers)} of {self._count} workers started")
             try:
                 connection = self._sockets.enter_context(self._listener.accept()[0])
             except TimeoutError:

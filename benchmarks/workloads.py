@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -61,9 +61,9 @@ def cnn() -> nn.Module:
     )
 
 
-def mlp() -> nn.Module:
+def mlp(width: int = 2048) -> nn.Module:
     return nn.Sequential(
-        nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10)
+        nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
     )
 
 
@@ -99,3 +99,6 @@ WORKLOADS = {
         Encoder, lambda n: torch.randint(VOCABULARY, (n, 64)), classes=2, batch_size=8
     ),
 }
+SMALL_MLP = "small mlp"
+"""It has a tenth of `mlp`'s parameters."""
+ALL_WORKLOADS = WORKLOADS | {SMALL_MLP: replace(WORKLOADS["mlp"], make_model=lambda: mlp(462))}
