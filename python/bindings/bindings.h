@@ -39,6 +39,12 @@ inline float* floats(std::uintptr_t address) {
   return static_cast<float*>(pointer(address));
 }
 
+/// Lets Ctrl-C end a wait that does not hold the interpreter's lock.
+inline void raise_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 std::vector<Tensor> from_raw(const std::vector<RawTensor>& tensors);
 std::vector<Field> from_raw(const RawFields& fields);
 Snapshot from_raw(const RawSnapshot& snapshot);
@@ -53,5 +59,6 @@ void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
 void bind_report(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_named(nb::module_& module);
 
 }  // namespace ripstop::python

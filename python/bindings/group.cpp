@@ -21,11 +21,6 @@ std::vector<Span> pieces(const RawPieces& raw) {
   return result;
 }
 
-void raise_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 void bind_reductions(nb::module_& module) {
   nb::enum_<ReduceOp> ops(module, "ReduceOp");
   for (int op = 0; op <= static_cast<int>(ReduceOp::kXor); ++op) {

@@ -81,4 +81,5 @@ NB_MODULE(_core, module) {
   python::bind_agent(module);
   python::bind_report(module);
   python::bind_group(module);
+  python::bind_named(module);
 }

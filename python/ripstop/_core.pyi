@@ -4,6 +4,10 @@ import enum
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ripstop.device_sums import DeviceSums
 from ripstop.gradients import RawGradient
@@ -285,6 +289,82 @@ class Group:
     def post_receive(self, source: int | None, tag: int, /) -> Delivery: ...
     def settled(self, delivery: Delivery, /) -> bool: ...
     def receive(self, delivery: Delivery, data: _Piece, timeout_s: float, /) -> int: ...
+    def abort(self, reason: str, /) -> None: ...
+    def close(self) -> None: ...
+
+class Kind(enum.Enum):
+    ALLREDUCE = 0
+    ALLGATHER = 1
+    BROADCAST = 2
+    ALLTOALL = 3
+    REDUCESCATTER = 4
+    BARRIER = 5
+    JOIN = 6
+
+class Reduction(enum.IntEnum):
+    Average = 0
+    Sum = 1
+    Adasum = 2
+    Min = 3
+    Max = 4
+    Product = 5
+
+class Entrance:
+    def __init__(
+        self,
+        rank: int,
+        host: str,
+        ip: str | None,
+        fusion_bytes: int | None,
+        cache_slots: int | None,
+        /,
+    ) -> None: ...
+    @property
+    def card(self) -> bytes: ...
+
+class Timeline:
+    def start(self, path: Path, mark_rounds: bool, /) -> None: ...
+    def stop(self) -> None: ...
+
+class Operation:
+    @property
+    def done(self) -> bool: ...
+    @property
+    def received(self) -> list[int]: ...
+    @property
+    def last_rank(self) -> int: ...
+    def results(self) -> list[tuple[NDArray[np.uint8], list[int]]]: ...
+
+class _Wire(Protocol):
+    def begin(self, inputs: list[_Piece], outputs: list[_Piece], /) -> None: ...
+    def finish(self, patience_s: float, /) -> bool: ...
+
+class ProcessSet:
+    def __init__(
+        self,
+        entrance: Entrance,
+        cards: Sequence[bytes],
+        wire: _Wire | None,
+        stall_report_s: float | None,
+        stall_timeout_s: float | None,
+        timeline: Timeline,
+        /,
+    ) -> None: ...
+    def submit(
+        self,
+        kind: Kind,
+        name: str,
+        operands: Sequence[tuple[str, Sequence[int], int, int]],
+        reduction: Reduction,
+        prescale: float,
+        postscale: float,
+        root: int,
+        splits: Sequence[int],
+        awaited: bool,
+        /,
+    ) -> Operation: ...
+    def poll(self, operation: Operation, /) -> bool: ...
+    def wait(self, operation: Operation, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def close(self) -> None: ...
 

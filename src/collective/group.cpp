@@ -156,39 +156,42 @@ void Group::fold(Reducer reducer, std::size_t slot, const std::byte* own, std::s
   reducer(terms_, count, out);
 }
 
-void Group::all_reduce(const Call& call, Output data, DType dtype, ReduceOp op) {
+void Group::all_reduce(const Call& call, Input input, Output output, DType dtype, ReduceOp op) {
   const Reducer reducer = reducer_for(dtype, op);
   const std::size_t element = size_of(dtype);
-  announce(call, data, {{dtype, op}});
-  if (size() == 1) return;
-  if (data.size() * (size() - 1) <= kSmallBytes) {
-    copy_shared(data, outgoing(0));
+  announce(call, input, {{dtype, op}});
+  if (size() == 1) {
+    if (input.data() != output.data()) std::ranges::copy(input, output.begin());
+    return;
+  }
+  if (input.size() * (size() - 1) <= kSmallBytes) {
+    copy_shared(input, outgoing(0));
     meet_and_compare(call);
-    fold(reducer, 0, data.data(), data.size() / element, data.data());
+    fold(reducer, 0, input.data(), input.size() / element, output.data());
     return;
   }
 
   // The data goes in chunks of one slice per rank. A rank's bank has its terms of the others'
   // slices of one chunk and, in its own slot, its finished slice of the chunk before.
-  const std::size_t step = std::min(slot_bytes_, ((data.size() / size()) + 64) / 64 * 64);
-  const std::size_t chunks = (data.size() + (step * size()) - 1) / (step * size());
-  const auto slice = [&](std::size_t chunk, std::size_t owner) {
+  const std::size_t step = std::min(slot_bytes_, ((input.size() / size()) + 64) / 64 * 64);
+  const std::size_t chunks = (input.size() + (step * size()) - 1) / (step * size());
+  const auto slice = [&](auto data, std::size_t chunk, std::size_t owner) {
     return part(data, ((chunk * size()) + owner) * step, step);
   };
   for (std::size_t chunk = 0; chunk <= chunks; ++chunk) {
     for (std::size_t peer = 0; peer < size(); ++peer) {
-      if (peer != rank()) copy_shared(slice(chunk, peer), outgoing(peer));
+      if (peer != rank()) copy_shared(slice(input, chunk, peer), outgoing(peer));
     }
     if (chunk == 0) {
       meet_and_compare(call);
     } else {
       rounds_->meet(call.name, call.timeout);
       for (std::size_t peer = 0; peer < size(); ++peer) {
-        if (peer != rank()) copy_out(incoming(peer, peer), slice(chunk - 1, peer));
+        if (peer != rank()) copy_out(incoming(peer, peer), slice(output, chunk - 1, peer));
       }
     }
-    const Output own = slice(chunk, rank());
-    fold(reducer, rank(), own.data(), own.size() / element, own.data());
+    const Output own = slice(output, chunk, rank());
+    fold(reducer, rank(), slice(input, chunk, rank()).data(), own.size() / element, own.data());
     copy_shared(own, outgoing(rank()));
   }
 }

@@ -38,7 +38,11 @@ class Group {
 
   /// Folds `data` over the ranks in their order, in place. All get the same bits.
   /// Cost: each rank reads and writes under twice its size in shared memory, unless it is small.
-  void all_reduce(const Call& call, Output data, DType dtype, ReduceOp op);
+  void all_reduce(const Call& call, Output data, DType dtype, ReduceOp op) {
+    all_reduce(call, data, data, dtype, op);
+  }
+  /// The same into an `output` of equal size, which is either `input` or apart from it.
+  void all_reduce(const Call& call, Input input, Output output, DType dtype, ReduceOp op);
 
   /// Folds every rank's `inputs[r]` into the `output` of rank r, which may be its own input.
   /// With all inputs empty but one, this is a reduce.

@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "net/wire.h"
 #include "ripstop/errors.h"
@@ -70,6 +71,10 @@ bool matches(const Delivery& posted, const Delivery& message) {
 }
 
 }  // namespace
+
+std::string list_ranks(const std::vector<int>& names) {
+  return fmt::format("rank{} {}", names.size() > 1 ? "s" : "", fmt::join(names, ", "));
+}
 
 Doorway::Doorway() : socket_(new_socket()) {
   std::random_device random;

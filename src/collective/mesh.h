@@ -13,6 +13,7 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/fd.h"
@@ -24,6 +25,9 @@ using Seconds = std::chrono::duration<double>;
 
 /// How long a sleeping rank goes without looking for a reason to give up.
 inline constexpr std::chrono::milliseconds kNapTime{20};
+
+/// "rank 1", or "ranks 1, 2".
+std::string list_ranks(const std::vector<int>& names);
 
 /// Where a rank awaits its peers: an abstract Unix socket, which serves only the same user.
 class Doorway {
@@ -56,6 +60,12 @@ struct Delivery {
 /// in order to finish. Faults of peers are thrown as JobFailed.
 class Mesh {
  public:
+  struct Peer {
+    std::optional<Channel> channel;
+    Fd process;  ///< Forked children hold the socket open, so its end alone cannot show a death.
+    bool gone = false;
+  };
+
   /// Blocks until all have connected. `check` runs now and then in waits, and may throw.
   Mesh(const Doorway& doorway, std::vector<GroupMember> members, std::size_t rank, Seconds timeout,
        std::function<void()> check);
@@ -69,6 +79,8 @@ class Mesh {
 
   /// Returns the `file` that rank 0 gives. All must call this once, before `start`.
   Fd share(Fd file, Seconds timeout);
+  /// Gives up the connection to `peer`, for a user that needs no mesh but its sockets.
+  Peer release(std::size_t peer) { return std::exchange(peers_[peer], {}); }
   /// Starts to take in messages and to watch the peers.
   void start();
   /// Leaves the group. What was sent can still be received.
@@ -85,12 +97,6 @@ class Mesh {
   std::size_t receive(const Delivery& delivery, std::span<std::byte> bytes, Seconds timeout);
 
  private:
-  struct Peer {
-    std::optional<Channel> channel;
-    Fd process;  ///< Forked children hold the socket open, so its end alone cannot show a death.
-    bool gone = false;
-  };
-
   void check_peer(std::size_t peer) const;
   std::string await_frame(Channel& channel, const std::string& who, Seconds timeout);
   void greet(Channel& channel);

@@ -11,7 +11,6 @@
 #include <vector>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "ripstop/errors.h"
 
@@ -48,10 +47,6 @@ void relax() {
 Fd memory_for(const Mesh& mesh, std::size_t bank_bytes) {
   if (mesh.rank() != 0) return {};
   return create_memory_file(kPageBytes + (mesh.size() * (kPageBytes + (2 * bank_bytes))));
-}
-
-std::string list_ranks(const std::vector<int>& names) {
-  return fmt::format("rank{} {}", names.size() > 1 ? "s" : "", fmt::join(names, ", "));
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "kernels/elementwise.h"
-#include "kernels/half.h"
+#include "kernels/numbers.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -15,14 +15,6 @@ namespace {
 
 using enum ReduceOp;
 using Inputs = std::span<const std::byte* const>;
-
-template <class T>
-struct Plain {
-  using Storage = T;
-  using Sum = T;
-  static T widen(T value) { return value; }
-  static T narrow(T value) { return value; }
-};
 
 template <ReduceOp Op, class T>
 T combine(T a, T b) {
