@@ -158,10 +158,10 @@ class Connection:
             self._group = _nccl(notes, rank, size, address, gpu)
             self._group.eager_connect_single_device(gpu)  # From here on, `close` can abort it.
         else:
-            self._group = _gloo(notes, rank, size, address)
+            self._group = gloo_group(notes, rank, size, address)
 
 
-def _gloo(notes: Store, rank: int, size: int, address: str) -> Any:
+def gloo_group(notes: Store, rank: int, size: int, address: str) -> Any:
     backend: Any = dist.ProcessGroupGloo
     options = backend._Options()
     options._devices = [backend.create_device(hostname=address)]

@@ -1,10 +1,8 @@
 """How the ranks of a group find each other, and learn who shares a host."""
 
 import json
-import os
 from collections.abc import Sequence
 from datetime import timedelta
-from pathlib import Path
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
@@ -14,13 +12,7 @@ from ripstop.backend.local import Local
 from ripstop.backend.transport import Transport
 from ripstop.backend.wire import Wire
 from ripstop.errors import JobFailed
-
-
-def _host() -> str:
-    """Equal for processes that can reach each other's abstract sockets, and may."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    network = os.readlink("/proc/self/ns/net")
-    return f"{boot} {network} {os.geteuid()} {os.environ.get('RIPSTOP_HOST', '')}"
+from ripstop.host_identity import host_identity
 
 
 def connect(store: Store, rank: int, names: Sequence[int], timeout: timedelta) -> Transport:
@@ -28,7 +20,7 @@ def connect(store: Store, rank: int, names: Sequence[int], timeout: timedelta) -
     timeout_s = timeout.total_seconds()
     doorway = _core.Doorway()
     keys = [f"ripstop/{peer}" for peer in range(len(names))]
-    store.set(keys[rank], json.dumps([_host(), doorway.address]))
+    store.set(keys[rank], json.dumps([host_identity(), doorway.address]))
     try:
         store.wait(keys, timeout)
     except RuntimeError as error:
