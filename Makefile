@@ -32,6 +32,7 @@ configure-%: .venv/.ready cpp-packages
 
 test-python: build
 	@scripts/setup.sh browser
+	@scripts/setup.sh mpi
 	pytest -n 2
 
 # As root, best on a machine that can be thrown away: it installs Slurm and an ssh server.

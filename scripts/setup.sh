@@ -5,7 +5,7 @@
 #   setup.sh cpp      what plain CMake and the C++ tests need
 #   setup.sh data     Fashion-MNIST, where apt has it
 #   setup.sh browser  Chromium, for the tests of the report
-#   setup.sh mpi      Open MPI, for the all-reduce benchmark
+#   setup.sh mpi      Open MPI, for the tests under mpirun and the all-reduce benchmark
 #   setup.sh network  the tools for network namespaces
 #   setup.sh cluster  those, Slurm, an ssh server and Ray
 set -euo pipefail

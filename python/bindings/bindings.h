@@ -57,6 +57,7 @@ void bind_data(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
+void bind_launch(nb::module_& module);
 void bind_report(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_named(nb::module_& module);

@@ -79,6 +79,7 @@ NB_MODULE(_core, module) {
   python::bind_optimizers(module);
   python::bind_job(module);
   python::bind_agent(module);
+  python::bind_launch(module);
   python::bind_report(module);
   python::bind_group(module);
   python::bind_named(module);

@@ -368,6 +368,64 @@ class ProcessSet:
     def abort(self, reason: str, /) -> None: ...
     def close(self) -> None: ...
 
+class Venue:
+    def __init__(self, endpoint: str, token: str, /) -> None: ...
+    @property
+    def port(self) -> int: ...
+
+class Guest:
+    def __init__(self, endpoint: str, token: str, /) -> None: ...
+    def meet(
+        self, id: int, size: int, host: str, timeout: timedelta, /
+    ) -> tuple[int, int, int, int, int, int, str]: ...
+    def set(self, key: str, value: bytes, /) -> None: ...
+    def get(self, key: str, timeout: timedelta, /) -> bytes: ...
+    def report_synced(self) -> None: ...
+    def roster_changed(self) -> bool: ...
+    def alarm(self) -> str: ...
+
+class Policy:
+    start_timeout: timedelta
+    shutdown_grace: timedelta
+    evict_after: timedelta
+    verbose: bool
+    min_hosts: int
+    max_hosts: int
+    max_restarts: int
+    elastic: bool
+    discovers: bool
+    first_workers: int
+    min_workers: int
+    max_workers: int
+    reset_limit: int | None
+
+class CrewSettings:
+    tags: bool
+    timestamps: bool
+    logs: Path
+    def set_command(self, command: Sequence[str], /) -> None: ...
+
+class NodeSettings:
+    crew: CrewSettings
+    name: str
+    slots: int
+    index: int | None
+    master_port: int
+    master_address: str
+    relays: bool
+
+class LaunchSettings:
+    policy: Policy
+    listen: str
+    join: str
+    token: str
+    node: NodeSettings | None
+
+def run_launcher(
+    settings: LaunchSettings, fleet: Callable[[int], dict[str, int] | str] | None, /
+) -> int: ...
+def keep_for_ever(value: object, /) -> None: ...
+def interface_ip(interface: str, /) -> str: ...
 def check_reduction(dtype: str, op: ReduceOp, /) -> None: ...
 def reduce(inputs: Sequence[_Piece], output: _Piece, dtype: str, op: ReduceOp, /) -> None: ...
 def steps_per_epoch(samples: int, batch_size: int, engines: int, drop_last: bool, /) -> int: ...

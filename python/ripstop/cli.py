@@ -13,6 +13,8 @@ from pathlib import Path
 from ripstop import _core
 from ripstop.display import plain
 from ripstop.errors import RipstopError
+from ripstop.launch import command as launch_command
+from ripstop.launch import options as launch_options
 from ripstop.progress import counted
 from ripstop.report import write_report
 from ripstop.run_options import add_options, launch, seconds, whole
@@ -75,11 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, action: Callable[..., int | None], text: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(command=action, parser=sub)
-        if action is not launch:
+        if name not in ("run", "launch"):
             sub.add_argument("dir", type=Path, metavar="DIR", help="the job's run folder")
         return sub
 
     add_options(command("run", launch, "run a script on elastic workers"))
+    text = "run a Horovod or torch.distributed script, in place of horovodrun and torchrun"
+    launch_options.add_options(command("launch", launch_command.launch, text))
     status = command("status", _status, "show a job's progress and workers")
     status.add_argument("--json", action="store_true", help="print one JSON object")
     status.add_argument("--watch", action="store_true", help="repeat until the job ends")

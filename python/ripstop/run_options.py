@@ -122,24 +122,22 @@ def launch(options: argparse.Namespace) -> int:
 
     decided = ("join", "host_name", "wait_for_hosts", "quiet")
     if chosen := hosts.chosen(options):
-        _refuse(options, "with -H or --hostfile", *decided, "workers", "ray")
+        refuse(options, "with -H or --hostfile", *decided, "workers", "ray")
         return ssh.run(options, chosen)
-    _refuse(options, "without -H or --hostfile", "ssh_port", "ssh_identity_file")
+    refuse(options, "without -H or --hostfile", "ssh_port", "ssh_identity_file")
     if options.ray:
-        _refuse(options, "with --ray", *decided, "listen")
+        refuse(options, "with --ray", *decided, "listen")
         return ray.run(options)
     if slurm.started_this():
         slurm.configure(options)
     if options.join:
-        _refuse(options, "with --join", "wait_for_hosts")
+        refuse(options, "with --join", "wait_for_hosts")
     elif not options.listen:
-        _refuse(
-            options, "without --listen or --join", "interface", "join_timeout", "wait_for_hosts"
-        )
+        refuse(options, "without --listen or --join", "interface", "join_timeout", "wait_for_hosts")
     return agent.run(options)
 
 
-def _refuse(options: argparse.Namespace, when: str, *names: str) -> None:
+def refuse(options: argparse.Namespace, when: str, *names: str) -> None:
     for name in names:
-        if getattr(options, name):
+        if (value := getattr(options, name)) is not None and value is not False:
             options.parser.error(f"--{name.replace('_', '-')} has no use {when}")

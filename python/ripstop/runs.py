@@ -19,6 +19,11 @@ TOKEN_VARIABLE = "RIPSTOP_TOKEN"
 _claimed: set[Path] = set()
 
 
+def home() -> Path:
+    """Where the user's own state is kept, which a cluster's hosts often share."""
+    return Path(os.environ.get("RIPSTOP_HOME") or Path.home() / ".ripstop")
+
+
 def claim_own_folder() -> Path:
     """The folder for a run that this process starts: a new one, or one that RIPSTOP_DIR decides.
 

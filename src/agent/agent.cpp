@@ -1,7 +1,6 @@
 #include "agent/agent.h"
 
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -41,18 +40,6 @@ struct Child {
   std::optional<OutputPump> errors;
 };
 
-bool ignored(int signal) {
-  struct sigaction action{};
-  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
-}
-
-void raise_descriptor_limit() {
-  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
-    ::setrlimit(RLIMIT_NOFILE, &limit);
-  }
-}
-
 class Agent {
  public:
   explicit Agent(const AgentOptions& options)
@@ -68,7 +55,8 @@ class Agent {
     watches_ = {loop_.on_signals({SIGINT, SIGTERM}, stop),
                 loop_.on_signals({SIGCHLD}, [this](int /*signal*/) { reap(); }),
                 loop_.every(Millis(100), [this] { enforce_deadlines(); })};
-    if (!ignored(SIGHUP)) watches_.push_back(loop_.on_signals({SIGHUP}, stop));  // Not under nohup.
+    // Not under nohup.
+    if (!is_ignored(SIGHUP)) watches_.push_back(loop_.on_signals({SIGHUP}, stop));
   }
 
   AgentResult run() {

@@ -27,7 +27,9 @@ bool OutputPump::read_some() {
   const std::string_view text(chunk.data(), static_cast<std::size_t>(count));
 
   // A log that cannot be written must not end the job. The event log reports a full disk.
-  if (!log_) log_ = Fd(::open(log_path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!log_ && !log_path_.empty()) {
+    log_ = Fd(::open(log_path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  }
   if (log_) write_fully(log_, bytes_of(text));
 
   unfinished_ += text;

@@ -10,8 +10,8 @@
 
 namespace ripstop {
 
-/// Copies what a process writes to one pipe into its log, and shows it in whole lines so that the
-/// output of several workers does not mix within a line.
+/// Copies what a process writes to one pipe into its log, if it has one, and shows it in whole
+/// lines so that the output of several workers does not mix within a line.
 class OutputPump {
  public:
   using Show = std::function<void(std::string_view lines)>;

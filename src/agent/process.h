@@ -35,4 +35,8 @@ int spawn_process(const std::vector<std::string>& command,
 /// Makes `fds` this process's descriptors 1 to 4.
 void install(ChildFds fds);
 
+bool is_ignored(int signal);
+/// For a process that holds several descriptors for each of its children.
+void raise_descriptor_limit();
+
 }  // namespace ripstop

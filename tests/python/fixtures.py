@@ -8,12 +8,13 @@ from unittest import mock
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "several_hosts")
+pytest.register_assert_rewrite("harness", "launching", "several_hosts")
 # The scripts are written for CPUs. Tests of GPUs name their --devices.
 os.environ["RIPSTOP_DEVICES"] = "cpu"
 sys.path.append(str(Path(__file__).with_name("scripts")))
 
 from harness import Record, Run  # noqa: E402
+from launching import Launcher  # noqa: E402
 from several_hosts import Hosts  # noqa: E402
 
 
@@ -29,6 +30,13 @@ def start(tmp_path):
     yield start
     for run in runs:
         run.close()
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts `ripstop launch` and other launchers of ranks, and ends what is left of them."""
+    with closing(Launcher(tmp_path)) as launcher:
+        yield launcher
 
 
 @pytest.fixture

@@ -151,9 +151,13 @@ class Run(Record):
         else:
             command = [RIPSTOP, "run", *(["-n", workers] if workers else []), *flags]
             command += ["--dir", self.dir] if name_directory else []
+        self.spawn([*prefix, *command, SCRIPTS / script, *arguments], environment, terminal)
+
+    def spawn(self, line, environment, terminal=None):
+        scratch = self.scratch
         with open(scratch / "stdout", "w") as stdout, open(scratch / "stderr", "w") as stderr:
             self.process = subprocess.Popen(
-                [*map(str, [*prefix, *command, SCRIPTS / script, *arguments])],
+                list(map(str, line)),
                 cwd=scratch,
                 env=environment,
                 stdin=subprocess.DEVNULL,

@@ -1,21 +1,38 @@
 """`python -m ripstop.compat script.py ARGS`: plain Python, with the old module names."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
 
-from ripstop import compat, randomness
+from ripstop import compat
+from ripstop.launch import rendezvous
+
+_USAGE = "usage: python -m ripstop.compat (SCRIPT | -m MODULE) [ARGS ...]"
+_RANKED_NAMES = re.compile(rb"\b(import|from)\s+(horovod|apex)\b")
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["-m"] and len(sys.argv) > 2:
+        del sys.argv[:2]
+        compat._add_aliases()
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        return
     if len(sys.argv) < 2 or not Path(sys.argv[1]).is_file():
         problem = f"there is no script {sys.argv[1]!r}\n" if len(sys.argv) > 1 else ""
-        print(f"{problem}usage: python -m ripstop.compat SCRIPT [ARGS ...]", file=sys.stderr)
+        print(problem + _USAGE, file=sys.stderr)
         sys.exit(2)
     del sys.argv[0]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-    compat.install()
-    randomness.seed_process(0)  # As `ripstop run` does, for the same weights.
+    script = Path(sys.argv[0]).resolve()
+    sys.path[0] = str(script.parent)
+    has_ranks = rendezvous.launched() or compat._mentions(script, _RANKED_NAMES)
+    if has_ranks and not compat._mentions(script, compat._FABRIC_NAMES):
+        compat._add_aliases()  # One seed for all ranks would change what such a script does.
+    else:
+        from ripstop import randomness
+
+        compat.install()
+        randomness.seed_process(0)  # As `ripstop run` does, for the same weights.
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -1,9 +1,11 @@
 """What agents that are started together need in common: an address, and the job's secret."""
 
 import os
+import random
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 from ripstop.errors import UsageError
 from ripstop.runs import TOKEN_VARIABLE
@@ -21,6 +23,23 @@ def free_endpoint(host: str) -> str:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as probe:
         return endpoint(host, probe.getsockname()[1])
+
+
+def free_port() -> int:
+    """One of `PORTS` on this machine, which no outgoing connection will take in the meantime."""
+    for port in random.SystemRandom().sample(PORTS, 100):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+    raise UsageError(f"{socket.gethostname()} has no free port from {PORTS[0]} to {PORTS[-1]}.")
+
+
+def own_address_towards(host: str, family: int = socket.AF_UNSPEC) -> str:
+    """This machine's address on the route to `host`. Nothing is sent. Raises OSError."""
+    family, *_, address = socket.getaddrinfo(host, PORTS[0], family, socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(address)
+        return str(route.getsockname()[0])
 
 
 def join_for(listen: str, first_host: Callable[[], str]) -> str:

@@ -88,7 +88,7 @@ def _address_of_first_node() -> str:
 
 def _users_token() -> str:
     """From a file that only the user can read, in the home that a cluster's nodes share."""
-    path = Path(os.environ.get("RIPSTOP_HOME") or Path.home() / ".ripstop", "token")
+    path = runs.home() / "token"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:

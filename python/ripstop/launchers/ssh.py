@@ -16,6 +16,11 @@ from ripstop import hosts, runs
 from ripstop.errors import UsageError
 from ripstop.launchers import agent, meeting
 
+REQUIREMENTS = (
+    f"Each host needs ssh without a password, {sys.executable} with Ripstop, and this working "
+    "directory."
+)
+
 _POLL_S = 0.05
 # Once one host has the results, a frozen one must not hold the command for ever.
 _STRAGGLER_S = 120
@@ -24,11 +29,11 @@ _STRAGGLER_S = 120
 def run(options: argparse.Namespace, chosen: Sequence[hosts.Host]) -> int:
     """Returns the job's exit status."""
     ssh = hosts.ssh_command(options)
-    first_host = _address_of(chosen[0].name, ssh)
+    first_host = address_of(chosen[0].name, ssh)
     listen = options.listen or meeting.endpoint(first_host, random.choice(meeting.PORTS))
     endpoint = meeting.join_for(listen, lambda: first_host)
     variables = hosts.exported_variables()
-    _check(chosen, variables, ssh)
+    check(chosen, variables, ssh)
     options.dir = options.dir or runs.new_run_folder(options.script[0])
     options.join_timeout = options.join_timeout or timedelta(seconds=30)
     variables[runs.TOKEN_VARIABLE] = meeting.given_or_new_token()
@@ -52,7 +57,7 @@ def run(options: argparse.Namespace, chosen: Sequence[hosts.Host]) -> int:
         return _wait(commands)
 
 
-def _address_of(host: str, ssh: Sequence[str]) -> str:
+def address_of(host: str, ssh: Sequence[str]) -> str:
     """The name may be an alias that only ssh knows."""
     name = host
     if not hosts.is_local(host):
@@ -63,7 +68,7 @@ def _address_of(host: str, ssh: Sequence[str]) -> str:
     return name.rpartition("@")[2]
 
 
-def _check(chosen: Sequence[hosts.Host], variables: Mapping[str, str], ssh: Sequence[str]) -> None:
+def check(chosen: Sequence[hosts.Host], variables: Mapping[str, str], ssh: Sequence[str]) -> None:
     """A job should not begin by waiting for a host that will never come."""
     line = [sys.executable, "-Pc", "import ripstop._core"]
     with ExitStack() as stack:
@@ -74,8 +79,7 @@ def _check(chosen: Sequence[hosts.Host], variables: Mapping[str, str], ssh: Sequ
     if failed:
         raise UsageError(
             f"{socket.gethostname()} cannot start Ripstop on {', '.join(failed)}; the cause is "
-            f"shown above.\nEach host needs ssh without a password, {sys.executable} with Ripstop, "
-            "and this working directory."
+            f"shown above.\n{REQUIREMENTS}"
         )
 
 

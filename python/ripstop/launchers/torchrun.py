@@ -13,6 +13,7 @@ from ripstop.launchers import meeting
 from ripstop.launchers.agent import PATIENT_JOIN
 
 _runs_begun = 0
+_stores: list[object] = []  # Under `ripstop launch`, rank 0's is the server.
 
 
 def started_this() -> bool:
@@ -36,6 +37,7 @@ def configure(settings: _core.RunSettings) -> None:
         raise UsageError("torchrun on several machines needs the job's secret in RIPSTOP_TOKEN.")
     devices.assign(int(environment["LOCAL_RANK"]))
     store, _, _ = next(rendezvous("env://", timeout=PATIENT_JOIN))
+    _stores.append(store)
     # The store outlives a restart, and so does the folder.
     folder_key = f"ripstop/{_runs_begun}"
     key = f"{folder_key}/{environment.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -68,9 +70,6 @@ def _write_token(directory: Path) -> None:
 
 def _own_address() -> str:
     """That of the route to torchrun's store. On the store's own machine, its name will do."""
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as route:
-        route.connect(address)
-        own = str(route.getsockname()[0])
+    host = os.environ["MASTER_ADDR"]
+    own = meeting.own_address_towards(host)
     return host if own.startswith("127.") or own == "::1" else own

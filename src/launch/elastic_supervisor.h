@@ -1,0 +1,52 @@
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "coordinator/roster.h"
+#include "launch/supervisor.h"
+
+namespace ripstop::launch {
+
+/// Workers that come and go, and are ranked anew in each generation.
+///
+/// The roster says whom to start and whom to send away. A seat is a member while it belongs to the
+/// present generation, and has joined once it holds the state. Members train on while a newcomer
+/// starts, and hear of it only when it waits at the rendezvous.
+class ElasticSupervisor : public Supervisor {
+ public:
+  ElasticSupervisor(const Policy& policy, Hooks hooks) : Supervisor(policy, std::move(hooks)) {}
+
+  void offer(const Slots& slots) override { offered_ = slots; }
+
+ private:
+  std::string admit(LinkId link, const Enlist& node) override;
+  void node_lost(LinkId link) override { roster_.hosts().erase(link); }
+  void finished(WorkerId worker) override;
+  void failed(WorkerId worker, const Failure& failure) override;
+  void synced(WorkerId worker) override;
+  void review(Millis elapsed) override;
+
+  void forget(WorkerId worker);
+  void allot();
+  void staff();
+  void evict_silent();
+  void send_away();
+  void await_workers(std::size_t present, Millis elapsed);
+  void seat(std::vector<WorkerId> workers);
+  [[nodiscard]] std::vector<Place> rank(std::vector<WorkerId>& workers);
+  [[nodiscard]] std::size_t count(bool (*matches)(const Seat&)) const;
+
+  Effects effects_;
+  Roster roster_{effects_, 0};
+  Slots offered_;
+  std::uint32_t generations_ = 0;
+  bool begun_ = false;
+  bool announced_ = false;          ///< This generation knows that the roster has changed.
+  bool finishing_ = false;          ///< A worker has come to the script's end.
+  std::optional<int> unrecovered_;  ///< The status of a failure that no generation has followed.
+  std::optional<Millis> short_for_;
+  std::set<std::string> tracebacks_;
+};
+
+}  // namespace ripstop::launch
