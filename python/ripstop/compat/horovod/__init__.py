@@ -1,1 +1,5 @@
 """Horovod 0.28 on Ripstop. docs/horovod.md lists what is supported, and each difference."""
+
+from ripstop.compat.horovod.runner import run
+
+__all__ = ["run"]

@@ -1,0 +1,137 @@
+"""A sampler whose epoch goes on where it was, on any number of workers."""
+
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
+from types import FrameType
+
+from torch.utils.data import BatchSampler, Sampler
+
+from ripstop.compat.horovod.common import basics
+from ripstop.errors import whole_number
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """How the ranks take `samples` in turns, such that each has as many batches as the others.
+
+    A rank with one batch fewer would leave the others waiting. So if the last step has too few
+    samples for all ranks, the step before it leaves it half of its own.
+    """
+
+    samples: int
+    ranks: int
+    batch_size: int
+
+    @property
+    def is_ragged(self) -> bool:
+        return 0 < self.samples % (self.ranks * self.batch_size) < self.ranks
+
+    @property
+    def short_step(self) -> int | None:
+        full_steps = self.samples // (self.ranks * self.batch_size)
+        return full_steps - 1 if self.is_ragged and full_steps and self.batch_size > 1 else None
+
+    def taken(self, steps: int) -> int:
+        """By one rank, unless the samples end first."""
+        if self.short_step is not None and steps == self.short_step + 1:
+            return steps * self.batch_size - self.batch_size // 2
+        return steps * self.batch_size
+
+
+class _Indices(Iterator[int]):
+    """Stops once too early, at `pause`, where torch's BatchSampler then ends a batch."""
+
+    def __init__(self, indices: list[int], pause: int) -> None:
+        self._parts = [iter(indices[:pause]), iter(indices[pause:])]
+
+    def __next__(self) -> int:
+        try:
+            return next(self._parts[0])
+        except StopIteration:
+            self._parts = self._parts[-1:]
+            raise
+
+
+def _batcher(caller: FrameType) -> BatchSampler | None:
+    """Nothing else tells a sampler the batch size of its DataLoader before the first batch."""
+    is_torchs = caller.f_code in (BatchSampler.__iter__.__code__, BatchSampler.__len__.__code__)
+    return caller.f_locals["self"] if is_torchs else None
+
+
+class ElasticSampler(Sampler[int]):
+    """Shares the unrecorded rest of an epoch among the present ranks. Put it in the TorchState."""
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.processed_num = 0
+        """How many samples all ranks have recorded. They are the first in the epoch's order."""
+        self._just_loaded = False
+        self.reset()
+
+    @property
+    def num_replicas(self) -> int:
+        return basics.size()
+
+    @property
+    def rank(self) -> int:
+        return basics.rank()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Begins an epoch, except one that has been restored and has yet to go on."""
+        if not (self._just_loaded and epoch == self.epoch):
+            self.epoch, self.processed_num = epoch, 0
+            self.reset()
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Marks the next batch as done. Every rank calls this, with the size of its own batches."""
+        batch_size = whole_number("batch_size", batch_size, least=1)
+        if self._batches is None:
+            processed = self.processed_num + batch_size * self.num_replicas
+        else:
+            self._steps += max(1, batch_size // self._batches.batch_size)
+            processed = self._start + self._batches.taken(self._steps) * self._batches.ranks
+        self.processed_num = min(processed, len(self.dataset))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+        self._just_loaded = True
+
+    def reset(self) -> None:
+        """Leaves what has been recorded out of later iterations."""
+        self._start = self.processed_num
+        self._batches: _Batches | None = None
+        self._steps = 0
+
+    def __iter__(self) -> Iterator[int]:
+        self._just_loaded = False
+        order = list(range(len(self.dataset)))
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        rest, ranks = order[self._start :], self.num_replicas
+        self._batches, self._steps = None, 0
+        if (batcher := _batcher(sys._getframe(1))) is not None:
+            if batcher.drop_last:
+                del rest[len(rest) - len(rest) % (ranks * batcher.batch_size) :]
+            self._batches = batches = _Batches(len(rest), ranks, batcher.batch_size)
+            if not batches.is_ragged:
+                return iter(rest[self.rank :: ranks])
+            if batches.short_step is not None:
+                return _Indices(rest[self.rank :: ranks], batches.taken(batches.short_step + 1))
+        # Only repeats can give every rank as many batches.
+        padded = rest + [rest[i % len(rest)] for i in range(-len(rest) % ranks)]
+        return iter(padded[self.rank :: ranks])
+
+    def __len__(self) -> int:
+        """The largest share of a rank."""
+        share, extra = divmod(len(self.dataset) - self._start, self.num_replicas)
+        batcher = _batcher(sys._getframe(1))
+        return share + (extra > 0 and not (batcher is not None and batcher.drop_last))
