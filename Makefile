@@ -58,6 +58,7 @@ bench: build configure-release
 	python benchmarks/step_time.py --engines 2 8 --plot build/step_time.png
 	python benchmarks/step_time.py --workers 4
 	python benchmarks/step_time.py --precision bf16
+	python benchmarks/step_profile.py
 	python benchmarks/memory.py
 	python benchmarks/checkpoint_pause.py
 	python benchmarks/growth.py

@@ -45,6 +45,10 @@ class State {
   /// Copies `snapshot`, which is valid only during the call. Throws MismatchError if it belongs
   /// to another model.
   virtual void restore(const Snapshot& snapshot) = 0;
+
+  /// Whether this tensor of the last `capture` lies in memory that the workers have written
+  /// together, so that they need not compare it.
+  [[nodiscard]] virtual bool is_common(const Tensor& /*tensor*/) const { return false; }
 };
 
 }  // namespace ripstop

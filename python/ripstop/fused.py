@@ -20,6 +20,40 @@ _LEFT_ALONE = (_core.UpdateRule(_core.UpdateMethod.SGD, lr=0), 0, 0, 0, 0, 0)
 _HOOKS = [f"_optimizer_{e}_{t}_hooks" for e in ("step", "state_dict") for t in ("pre", "post")]
 
 
+class Meddling:
+    """Code that the script has attached to an optimizer, and that only `optimizer.step` runs.
+
+    Such code is not carried, and a joiner may lack it. So the fact that there was some is carried.
+    """
+
+    def __init__(self) -> None:
+        self._found = ""
+
+    def find_in(self, optimizers: Sequence[Optimizer]) -> str:
+        self._found = self._found or next(_attachments(optimizers), "")
+        return self._found
+
+    def state_dict(self) -> str:
+        return self._found
+
+    def load_state_dict(self, found: str) -> None:
+        self._found = found
+
+
+def _attachments(optimizers: Sequence[Optimizer]) -> Iterator[str]:
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        step = vars(optimizer).get("step")
+        only_scheduled = hasattr(step, "_wrapped_by_lr_sched") and (
+            getattr(step, "__wrapped__", None) is type(optimizer).step
+        )
+        if step is not None and not only_scheduled:
+            yield f"the script has replaced {name}'s step"
+        hooks = (getattr(optimizer, kind) for kind in _HOOKS)
+        if _global_optimizer_pre_hooks or _global_optimizer_post_hooks or any(hooks):
+            yield f"{name} has hooks"
+
+
 def hindrance_in(optimizers: Sequence[Optimizer]) -> str:
     """What keeps these from the fused update, or "". It follows from the carried state alone."""
     return next(_hindrances(optimizers), "")
@@ -31,12 +65,9 @@ def _hindrances(optimizers: Sequence[Optimizer]) -> Iterator[str]:
         name = type(optimizer).__name__
         if type(optimizer) not in (SGD, Adam, AdamW):
             yield f"{name} is not torch's SGD, Adam or AdamW"
-        step = vars(optimizer).get("step")
-        if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
-            yield f"the script has replaced {name}'s step"
-        hooks = (getattr(optimizer, kind) for kind in _HOOKS)
-        if _global_optimizer_pre_hooks or _global_optimizer_post_hooks or any(hooks):
-            yield f"{name} has hooks"
+        loan = moments.loan_of(optimizer)
+        state = optimizer.state if loan is None else loan.state
+        lent = set() if loan is None else {id(s.parameter) for s in loan.slots if s.names}
         for group in optimizer.param_groups:
             for option in ("amsgrad", "capturable", "differentiable"):
                 if group.get(option):
@@ -45,25 +76,25 @@ def _hindrances(optimizers: Sequence[Optimizer]) -> Iterator[str]:
                 yield f"{name} has a tensor for lr or betas"
             for parameter in group["params"]:
                 if parameter.requires_grad:
-                    yield from _hindrances_of(parameter, optimizer)
+                    yield from _hindrances_of(parameter)
+                    if id(parameter) not in lent and not _is_usual(optimizer, parameter, state):
+                        yield "the optimizer's state is not of the usual form"
                     extents.append((parameter.data_ptr(), parameter.nbytes))
     if any(begin + size > following for (begin, size), (following, _) in pairwise(sorted(extents))):
         yield "some weights are trained twice, as two parameters or by two optimizers"
 
 
-def _hindrances_of(parameter: Tensor, optimizer: Optimizer) -> Iterator[str]:
+def _hindrances_of(parameter: Tensor) -> Iterator[str]:
     for dtype in (parameter.dtype, getattr(parameter, "grad_dtype", None) or parameter.dtype):
         if dtype != torch.float32:
             yield f"a parameter is {str(dtype).removeprefix('torch.')}"
     plain = type(parameter) in (torch.nn.Parameter, Tensor) and parameter.layout == torch.strided
     if not (plain and parameter.is_cpu and is_dense(parameter)):
         yield "a parameter is not plain memory of the host"
-    if moments.loan_of(optimizer) is None and not _is_usual(optimizer, parameter):
-        yield "the optimizer's state is not of the usual form"
 
 
-def _is_usual(optimizer: Optimizer, parameter: Tensor) -> bool:
-    entry = optimizer.state.get(parameter)
+def _is_usual(optimizer: Optimizer, parameter: Tensor, state: moments.State) -> bool:
+    entry = state.get(parameter)
     if not entry:
         return True
     names = _MOMENT_NAMES[1 if isinstance(optimizer, SGD) else 2]
@@ -179,7 +210,7 @@ def _count_steps(share: _Share, applied: Sequence[bool]) -> None:
         if not applied[slot.index]:
             continue
         if loan is not None and slot.steps > 0:
-            slot.steps += 1  # The loan writes it down when somebody looks.
+            slot.add_step()  # The loan writes it down when somebody looks.
         else:
             slot.count_step(state, own or [None] * len(slot.names))
 

@@ -5,6 +5,7 @@ which containers keep small. These loaders take any order at any time, and answe
 memory file.
 """
 
+import gc
 import io
 import os
 import pickle
@@ -159,6 +160,7 @@ def _serve(source: Source, connection: socket.socket) -> NoReturn:
         # A signal to the whole group must leave the worker able to finish its step.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # The worker's garbage may wait for threads that this process lacks.
         torch.set_num_threads(1)
         orders = connection.makefile("rb")
         while True:

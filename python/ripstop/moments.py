@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ripstop.errors import UsageError
 from ripstop.tensors import is_shared, view_at
 
 State = dict[Tensor, Any]
+_MOST_STEPS = 2**24  # Where torch's count, a float32, stops too.
 
 
 @dataclass(slots=True)
@@ -47,9 +49,12 @@ class Slot:
     def new_moment(self) -> Tensor:
         return torch.empty_like(self.parameter, requires_grad=False)
 
+    def add_step(self) -> None:
+        self.steps = min(self.steps + 1, _MOST_STEPS)
+
     def count_step(self, state: State, moments: Sequence[Tensor | None]) -> None:
         """Notes an update in `state`. The first gives it `moments`."""
-        self.steps += 1
+        self.add_step()
         if not self.names:
             return
         entry = state[self.parameter]
@@ -75,14 +80,17 @@ class Loan(MutableMapping[Tensor, Any]):
         self.slots = slots
         self.terms = terms
         self.state: State = optimizer.state
-        self._optimizer = optimizer
+        self._optimizer = weakref.ref(optimizer)
         self._core: _core.Job | None = core
         self._forms = [(slot.parameter.shape, slot.parameter.stride()) for slot in slots]
         self._pid = os.getpid()
         optimizer.state = self  # type: ignore[assignment]
 
     def stands_in(self) -> bool:
-        return loan_of(self._optimizer) is self
+        return getattr(self._optimizer(), "state", None) is self
+
+    def is_live_for(self, optimizer: Optimizer) -> bool:
+        return self._core is not None and self._optimizer() is optimizer
 
     def release_copies(self) -> None:
         for slot in self.slots:
@@ -107,9 +115,9 @@ class Loan(MutableMapping[Tensor, Any]):
                 entry[name] = view.clone() if entry[name] is None else entry[name].copy_(view)
             if slot.counts_steps():
                 entry["step"].fill_(slot.steps)
-        self._core = None
+        self._core = self.terms = None
         if self.stands_in():
-            self._optimizer.state = self.state  # type: ignore[assignment]
+            vars(self._optimizer())["state"] = self.state
         return self.state
 
     def view(self) -> State:
@@ -166,13 +174,18 @@ def _moments_in(core: _core.Job, slot: Slot, elements: int) -> Iterator[tuple[st
 
 def loan_of(optimizer: Optimizer) -> Loan | None:
     state: object = optimizer.state
-    return state if isinstance(state, Loan) else None
+    if not isinstance(state, Loan):
+        return None
+    if state.is_live_for(optimizer):
+        return state
+    vars(optimizer)["state"] = state.end()  # The script has put it there.
+    return None
 
 
 @contextmanager
 def viewed(optimizer: Optimizer) -> Iterator[None]:
     """Lets the optimizer's state be read, but not written, without ending its loan."""
-    state, loan = optimizer.state, loan_of(optimizer)
+    loan, state = loan_of(optimizer), optimizer.state
     if loan is not None:
         optimizer.state = loan.view()  # type: ignore[assignment]
     try:

@@ -12,6 +12,7 @@ from ripstop import data, huggingface, monitor_process, session
 from ripstop.callback import Callback
 from ripstop.errors import UsageError, one_of, whole_number
 from ripstop.evaluation import Weighted
+from ripstop.fused import Meddling
 from ripstop.history import Best, History
 from ripstop.job import Engines, Job
 from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
@@ -92,6 +93,7 @@ class Trainer:
         self.scheduler: Any = scheduler
         self._schedule = Schedule(scheduler, scheduler_interval)
         self._precision = Precision(precision)
+        self._meddling = Meddling()
         self._step_fn = step_fn
         self._eval_fn = eval_fn
         self._objective = Objective(model, loss_fn, weight_fn)
@@ -115,7 +117,11 @@ class Trainer:
         self.job._companions += [loss_fn] if isinstance(loss_fn, nn.Module) else []
         self.job._result = lambda: history.text
         self._update = Update(
-            self.job._carried.optimizers, clip_norm, self._precision, fuse=bool(fused)
+            self.job._carried.optimizers,
+            clip_norm,
+            self._precision,
+            meddling=self._meddling,
+            fuse=bool(fused),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,6 +131,7 @@ class Trainer:
         carried: dict[str, Any] = {
             "trainer.history": self._history,
             "trainer.precision": self._precision,
+            "trainer.meddling": self._meddling,
         }
         carried |= {f"trainer.scheduler.{i}": s for i, s in enumerate(self._schedule.schedulers)}
         for index, callback in enumerate(self._callbacks):
@@ -249,6 +256,7 @@ class Trainer:
         self._update.prepare(step)
         step._one_backward = self._step_fn is None
         self._compute_gradient(step)
+        step._one_backward = False
         self._history.add_step(step)
         self._update.apply(step, lambda: self._compute_gradient(step))
         self._schedule.after("step")

@@ -26,6 +26,7 @@ class Update:
         clip_norm: float | None,
         precision: Precision,
         *,
+        meddling: fused.Meddling,
         fuse: bool,
     ) -> None:
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
@@ -34,6 +35,7 @@ class Update:
         self._with_closure = [optimizer for optimizer in optimizers if _needs_closure(optimizer)]
         self._optimizers = optimizers
         self._fused = fused.FusedUpdate(optimizers) if fuse else None
+        self._meddling = meddling
         self._hindrance = ""
         self._logged: str | None = None
         self._clip_norm = clip_norm
@@ -54,13 +56,16 @@ class Update:
         elif step._plan.on_devices:
             self._hindrance = "the model is not on the CPU"
         else:
-            self._hindrance = fused.hindrance_in(self._optimizers)
+            self._hindrance = self._meddling.find_in(self._optimizers) or fused.hindrance_in(
+                self._optimizers
+            )
         step._fused = not self._hindrance
         step._loss_scale = self._precision.loss_scale()
 
     def apply(self, step: Step, compute_again: Callable[[], float]) -> None:
         """`compute_again` replaces the gradient with that at the present weights."""
         core, sums = step._loop.core, step._loop.gradients
+        step._fused = False  # A callback may repeat the inner loop.
         if not self._hindrance and sums.any_sparse(core):
             self._hindrance = "a gradient is sparse"
             sums.assign(core)

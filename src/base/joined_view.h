@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 
 namespace ripstop {
@@ -15,6 +16,10 @@ class JoinedView {
   ~JoinedView();
 
   [[nodiscard]] const std::byte* data() const { return bytes_.data(); }
+  [[nodiscard]] bool holds(const void* address) const {
+    const std::less<const void*> before;
+    return !before(address, data()) && before(address, data() + bytes_.size());
+  }
 
  private:
   std::span<std::byte> bytes_;

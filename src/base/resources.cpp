@@ -3,8 +3,11 @@
 #include <malloc.h>
 #include <sched.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdlib>
-#include <initializer_list>
+#include <thread>
+#include <vector>
 
 namespace ripstop {
 
@@ -12,6 +15,31 @@ std::uint32_t usable_cores() {
   cpu_set_t cores;
   if (::sched_getaffinity(0, sizeof cores, &cores) < 0) return 1;
   return static_cast<std::uint32_t>(CPU_COUNT(&cores));
+}
+
+void copy_all(std::span<const Copy> copies) {
+  constexpr std::size_t kPortionBytes = 2 << 20;
+  constexpr std::size_t kBytesPerThread = 8 << 20;
+  constexpr std::size_t kMostThreads = 8;
+  std::vector<Copy> portions;
+  std::size_t total = 0;
+  for (const auto& [from, to] : copies) {
+    for (std::size_t at = 0; at < from.size(); at += kPortionBytes) {
+      portions.push_back({from.subspan(at, std::min(kPortionBytes, from.size() - at)), to + at});
+    }
+    total += from.size();
+  }
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < portions.size(); i = next++) {
+      std::ranges::copy(portions[i].from, portions[i].to);
+    }
+  };
+  const auto threads =
+      std::min<std::size_t>({total / kBytesPerThread, kMostThreads, usable_cores()});
+  std::vector<std::jthread> helpers;
+  while (helpers.size() + 1 < threads) helpers.emplace_back(work);
+  work();
 }
 
 void keep_freed_memory() {

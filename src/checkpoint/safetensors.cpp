@@ -9,6 +9,7 @@
 
 #include "base/fd.h"
 #include "base/json.h"
+#include "base/resources.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -71,14 +72,16 @@ SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
 
 void SafetensorsWriter::write(std::span<std::byte> out) const {
   std::byte* next = out.data();
-  const auto append = [&next](std::span<const std::byte> bytes) {
-    if (!bytes.empty()) std::memcpy(next, bytes.data(), bytes.size());
+  std::vector<Copy> copies;
+  const auto append = [&](std::span<const std::byte> bytes) {
+    copies.push_back({bytes, next});
     next += bytes.size();
   };
   const HeaderSize header_size = header_.size();
   append(std::as_bytes(std::span(&header_size, 1)));
   append(bytes_of(header_));
   for (const Tensor* tensor : order_) append(tensor->bytes());
+  copy_all(copies);
 }
 
 Snapshot read_safetensors(std::span<const std::byte> bytes) {

@@ -44,7 +44,7 @@ struct Extent {
 /// The arrangement of a partial sum: a header with each parameter's form and number of sparse rows;
 /// each parameter's sums; each one's row numbers; and the marks of blocks.h. Sparse rows lie where
 /// they would in a dense sum, so only the pages in use are ever touched. A buffer for partial sums
-/// starts as zeros, and serves one layout.
+/// must serve one layout only, or its marks would lie.
 ///
 /// Lists of partial sums are in ascending order of engine.
 class GradientLayout {

@@ -398,7 +398,8 @@ bool Coordinator::audit(const Cursor& cursor) {
   }
   for (const auto& [worker, digests] : barrier_.digests) {
     const auto& [first, expected] = *barrier_.digests.begin();
-    const auto [ours, theirs] = std::ranges::mismatch(expected.value(), digests.value());
+    const auto [ours, theirs] =
+        std::ranges::mismatch(expected.value(), digests.value(), &Digest::agrees_with);
     if (ours == expected->end() && theirs == digests->end()) continue;
     fail(fmt::format(
         "the state of workers {} and {} has drifted apart before step {}: {} differs.\nCode "

@@ -73,9 +73,11 @@ struct TimeUse {
 
 struct Digest {
   std::string name;
-  std::uint64_t hash = 0;
+  std::optional<std::uint64_t> hash;  ///< None agrees with any.
 
-  bool operator==(const Digest&) const = default;
+  [[nodiscard]] bool agrees_with(const Digest& other) const {
+    return name == other.name && (!hash || !other.hash || hash == other.hash);
+  }
 };
 
 /// How far a worker has come within the script. Members agree on it at every barrier.

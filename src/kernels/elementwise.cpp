@@ -1,10 +1,7 @@
 #include "kernels/elementwise.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <functional>
-#include <numeric>
 
 #include <fmt/format.h>
 
@@ -57,14 +54,18 @@ struct Loops {
   }
 
   static bool all_zeros(const void* gradient, std::size_t count) {
-    using Line = std::array<std::uint64_t, 8>;
+    constexpr std::size_t kLineBytes = 64;
+    constexpr std::size_t kRunBytes = 4 * kLineBytes;
     const auto* bytes = static_cast<const unsigned char*>(gradient);
     const std::size_t size = count * sizeof(Storage);
     std::size_t done = 0;
-    for (Line line; done + sizeof line <= size; done += sizeof line) {
-      read_ahead(bytes + done, 4 * kAheadBytes);
-      std::memcpy(line.data(), bytes + done, sizeof line);
-      if (std::reduce(line.begin(), line.end(), std::uint64_t{0}, std::bit_or{}) != 0) return false;
+    for (; done + kRunBytes <= size; done += kRunBytes) {
+      for (std::size_t at = 0; at < kRunBytes; at += kLineBytes) {
+        read_ahead(bytes + done + at, 2 * kAheadBytes);
+      }
+      unsigned char bits = 0;
+      for (std::size_t at = 0; at < kRunBytes; ++at) bits |= bytes[done + at];
+      if (bits != 0) return false;
     }
     return std::all_of(bytes + done, bytes + size, std::logical_not{});
   }

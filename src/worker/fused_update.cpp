@@ -213,6 +213,11 @@ Moments FusedUpdate::moments_before(const ParameterUpdate& update, std::size_t b
   return Slate(*segment->buffer, grid_).moments(block);
 }
 
+bool FusedUpdate::shows(const void* address) const {
+  return std::ranges::any_of(views_,
+                             [address](const auto& view) { return view && view->holds(address); });
+}
+
 const float* FusedUpdate::moment(std::size_t parameter, std::size_t index) {
   if (held_.empty()) throw UsageError("the Job holds no moments");
   std::optional<JoinedView>& view = views_.at(index);

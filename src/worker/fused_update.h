@@ -43,6 +43,8 @@ class FusedUpdate {
 
   /// As `Job::moment`.
   const float* moment(std::size_t parameter, std::size_t index);
+  /// Whether the address is within a moment that it has given.
+  [[nodiscard]] bool shows(const void* address) const;
 
  private:
   /// A worker's buffer, as an update arranges it.

@@ -55,9 +55,12 @@ Request Job::Impl::end_request() const {
           .result = result};
 }
 
+bool Job::Impl::checkpoint_due(std::uint64_t step, bool begins_epoch) const {
+  return options.checkpoint_every != 0 ? step % options.checkpoint_every == 0 : begins_epoch;
+}
+
 Request Job::Impl::boundary_request() const {
-  const std::uint64_t every = options.checkpoint_every;
-  const bool due = every != 0 ? cursor.step % every == 0 : cursor.step_in_epoch == 0;
+  const bool due = checkpoint_due(cursor.step, cursor.step_in_epoch == 0);
   return {.cursor = cursor, .checkpoint_due = due && cursor.step != loop.value().first_step};
 }
 
@@ -133,7 +136,9 @@ std::optional<Step> Job::next_step() {
       loop.place = *proceed;
       job.describe_update();
       job.feed->prepare(at);
-      return step();
+      const Step begun = step();
+      if (job.checkpoint_due(at.step + 1, begun.ends_epoch)) job.session.expect_checkpoint();
+      return begun;
     }
     if (const auto* admission = std::get_if<Admit>(&answer)) {
       job.admit(*admission);

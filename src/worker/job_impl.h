@@ -47,6 +47,9 @@ class Job::Impl : public State {
 
   Snapshot capture() override;
   void restore(const Snapshot& snapshot) override;
+  [[nodiscard]] bool is_common(const Tensor& tensor) const override {
+    return fused.shows(tensor.data) || state.is_common(tensor);
+  }
 
   /// Enters the script's next call. Returns its record if it has ended already.
   std::optional<Skip> enter(CallSpec spec, const DataOptions& data);
@@ -54,6 +57,7 @@ class Job::Impl : public State {
   /// Takes the end of a training call from its record.
   void skip_loop(const Skip& skip);
   void skip_evaluation(Skip skip);
+  [[nodiscard]] bool checkpoint_due(std::uint64_t step, bool begins_epoch) const;
   [[nodiscard]] Request boundary_request() const;
   [[nodiscard]] Request end_request() const;
   void close_loop();
@@ -80,6 +84,7 @@ class Job::Impl : public State {
 
   GradientMemory memory;
   FusedUpdate fused;
+  std::size_t offers = 0;  // In the last step's commit: this host's workers, if it was fused.
   SampleOrder evaluation;
   bool evaluates_stream = false;
   Purpose purpose = Purpose::kGradient;

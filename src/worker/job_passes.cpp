@@ -68,7 +68,10 @@ void Job::Impl::describe_update() {
 }
 
 void Job::Impl::finish_pass() {
-  if (purpose == Purpose::kGradient) cursor = feed->commit(cursor, pass.value().commit().shards);
+  if (purpose == Purpose::kGradient) {
+    cursor = feed->commit(cursor, pass.value().commit().shards);
+    offers = pass->offers().size();
+  }
   if (purpose == Purpose::kEvaluate && !loop) {
     const std::vector<Tensor>& gathered = pass.value().tensors();
     FixedState record({gathered, {}});
@@ -176,7 +179,8 @@ void Job::submit(const Contribution& contribution) {
 }
 
 bool Job::has_spare_core() const {
-  const std::uint32_t workers = impl_->loop ? impl_->loop->place.workers : 1;
+  const std::size_t in_job = impl_->loop ? impl_->loop->place.workers : 1;
+  const std::size_t workers = impl_->offers != 0 ? impl_->offers : in_job;
   return usable_cores() >= workers * (impl_->session.threads.value_or(1) + 1);
 }
 

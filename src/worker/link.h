@@ -39,6 +39,12 @@ class Link {
   /// the coordinator's next Sweep.
   virtual std::shared_ptr<const Buffer> allocate(std::size_t size) = 0;
 
+  /// Hints that a buffer of about this size will be wanted after the next step.
+  virtual void prepare(std::size_t /*size*/) {}
+  /// Drops a large buffer, if it can without making the caller wait.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it takes the reference over.
+  virtual void discard(std::shared_ptr<const Buffer> /*buffer*/) {}
+
   /// A buffer that the last message received has named, to read.
   virtual std::shared_ptr<const Buffer> open(BufferId id) = 0;
 

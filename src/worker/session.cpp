@@ -13,11 +13,12 @@
 namespace ripstop {
 namespace {
 
-std::vector<Digest> digests_of(const Snapshot& snapshot) {
+std::vector<Digest> digests_of(const Snapshot& snapshot, const State& state) {
   std::vector<Digest> digests;
   for (const Tensor& tensor : snapshot.tensors) {
     if (tensor.name.starts_with(kUnauditedPrefix)) continue;
-    digests.push_back({tensor.name, fast_hash(tensor.bytes())});
+    Digest& digest = digests.emplace_back(Digest{tensor.name});
+    if (!state.is_common(tensor)) digest.hash = fast_hash(tensor.bytes());
   }
   for (const Field& field : snapshot.fields) {
     if (field.name.starts_with(kUnauditedPrefix)) continue;
@@ -144,13 +145,21 @@ ToWorker Session::arrive(const Request& request, State& state, std::optional<Buf
 }
 
 ToWorker Session::wait_at_barrier(State& state) {
+  std::optional<Snapshot> snapshot;  // An audit and a checkpoint need only one.
+  const auto captured = [&]() -> const Snapshot& {
+    if (!snapshot) state_bytes_ = SafetensorsWriter(snapshot.emplace(state.capture())).size_bytes();
+    return *snapshot;
+  };
   while (true) {
     ToWorker message = receive();
     if (std::holds_alternative<Audit>(message)) {
-      link_->send(Audited{digests_of(state.capture())});
+      link_->send(Audited{digests_of(captured(), state)});
     } else if (const auto* capture = std::get_if<Capture>(&message)) {
-      link_->send(Captured{publish(*link_, state.capture())->id, capture->for_own_host});
+      std::shared_ptr<const Buffer> copy = publish(*link_, captured());
+      link_->send(Captured{copy->id, capture->for_own_host});
+      link_->discard(std::move(copy));
     } else if (const auto* admit = std::get_if<Admit>(&message)) {
+      snapshot.reset();
       restore(admit->state.value(), state);
       link_->send(Arrive{standing_.request.value()});
     } else if (const auto* recall = std::get_if<Recall>(&message)) {
@@ -159,6 +168,10 @@ ToWorker Session::wait_at_barrier(State& state) {
       return std::holds_alternative<Detach>(message) ? go_on_alone() : message;
     }
   }
+}
+
+void Session::expect_checkpoint() {
+  if (link_->is_leader()) link_->prepare(state_bytes_);
 }
 
 Plan Session::start_over(const Recall& recall) {

@@ -58,6 +58,9 @@ class Session {
   /// or Plan; or, if the job has gone on without this worker, what `enter` would.
   ToWorker arrive(const Request& request, State& state, std::optional<BufferId> offer = {});
 
+  /// Readies the memory for one at the next boundary.
+  void expect_checkpoint();
+
   /// Answers a recall that has come in a pass, which begins again with the plan returned.
   Plan start_over(const Recall& recall);
 
@@ -107,6 +110,7 @@ class Session {
   Recalled standing_;  // What a new coordinator has to know.
   std::atomic<bool> halting_ = false;
   std::uint32_t recalls_ = 0;
+  std::size_t state_bytes_ = 0;  // At the last capture.
   std::optional<Solo> solo_;
   std::optional<Parting> parting_;
   std::optional<Outcome> dismissal_;

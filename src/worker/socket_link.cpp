@@ -11,12 +11,18 @@
 namespace ripstop {
 namespace {
 
-struct MappedBuffer : Buffer {
-  MappedBuffer(BufferId buffer, const Fd& file, Mapping::Access access) : mapping(file, access) {
+struct LentBuffer : Buffer {
+  LentBuffer(BufferId buffer, const Fd& file) : mapping(file, Mapping::Access::kRead) {
     id = buffer;
     bytes = mapping.bytes();
   }
   Mapping mapping;
+};
+
+struct OwnBuffer : Buffer {
+  OwnBuffer(BufferId buffer, std::unique_ptr<SharedMemory> own, std::size_t size)
+      : Buffer{buffer, own->mapping.bytes().first(size)}, memory(std::move(own)) {}
+  std::unique_ptr<SharedMemory> memory;
 };
 
 std::string encode(const ToCoordinator& message) {
@@ -83,8 +89,7 @@ std::optional<ToWorker> SocketLink::filter(const std::string& frame) {
   if (const auto* lead = std::get_if<Lead>(&message)) {
     leader_ = lead->leader;
   } else if (const auto* lend = std::get_if<Lend>(&message)) {
-    lent_[lend->buffer] = std::make_shared<MappedBuffer>(lend->buffer, channel_.take_attachment(),
-                                                         Mapping::Access::kRead);
+    lent_[lend->buffer] = std::make_shared<LentBuffer>(lend->buffer, channel_.take_attachment());
   } else if (const auto* revoke = std::get_if<Revoke>(&message)) {
     revoked_.insert(lent_.extract(revoke->buffer));
   } else {
@@ -136,10 +141,11 @@ bool SocketLink::is_leader() {
 }
 
 std::shared_ptr<const Buffer> SocketLink::allocate(std::size_t size) {
-  Fd file = create_memory_file(size);
+  std::unique_ptr<SharedMemory> memory = valet_.take(size);
+  Fd file = std::move(memory->file);
   const std::scoped_lock lock(sending_);
   const BufferId id{welcome_.worker, ++last_serial_};
-  auto buffer = std::make_shared<MappedBuffer>(id, file, Mapping::Access::kWrite);
+  auto buffer = std::make_shared<OwnBuffer>(id, std::move(memory), size);
   owned_[id] = buffer;
   channel_.send(encode(Share{id}), std::move(file));
   return buffer;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <thread>
 
+#include "base/memory_valet.h"
 #include "net/channel.h"
 #include "worker/link.h"
 
@@ -36,6 +37,8 @@ class SocketLink : public Link {
   bool is_leader() override;
   void leave() noexcept override { leaving_ = true; }
   std::shared_ptr<const Buffer> allocate(std::size_t size) override;
+  void prepare(std::size_t size) override { valet_.prepare(size); }
+  void discard(std::shared_ptr<const Buffer> buffer) override { valet_.discard(std::move(buffer)); }
   std::shared_ptr<const Buffer> open(BufferId id) override;
 
  private:
@@ -45,6 +48,7 @@ class SocketLink : public Link {
 
   Channel channel_;
   Welcome welcome_;
+  MemoryValet valet_;
   std::atomic<bool> leader_ = false;
   std::atomic<bool> leaving_ = false;
 

@@ -9,7 +9,10 @@
 #include "base/fd.h"
 #include "base/file_system.h"
 #include "base/hash.h"
+#include "base/joined_view.h"
 #include "base/json.h"
+#include "base/memory_valet.h"
+#include "base/resources.h"
 #include "ripstop/errors.h"
 #include "ripstop/tensor.h"
 #include "scratch_directory.h"
@@ -20,6 +23,37 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+
+TEST(JoinedView, FollowsSharedPagesAndCopiesAnythingElse) {
+  constexpr std::size_t kPage = 1 << 16;
+  const SharedMemory memory(3 * kPage);
+  const std::span<std::byte> bytes = memory.mapping.bytes();
+  const std::vector<std::byte> own(kPage, std::byte{7});
+  using Parts = std::vector<std::span<const std::byte>>;
+  const JoinedView mapped(Parts{bytes.last(kPage), bytes.first(kPage)});
+  const JoinedView copied(Parts{bytes.first(kPage), own});
+  bytes[0] = std::byte{1};
+  EXPECT_EQ(mapped.data()[kPage], std::byte{1});
+  EXPECT_EQ(copied.data()[0], std::byte{0});
+  EXPECT_EQ(copied.data()[kPage], std::byte{7});
+  EXPECT_TRUE(mapped.holds(mapped.data() + kPage));
+  EXPECT_FALSE(mapped.holds(mapped.data() + (2 * kPage)));
+}
+
+TEST(MemoryValet, GivesAFileOfTheSizeAskedForWhateverItHasPrepared) {
+  constexpr std::size_t kExpected = 20 << 20;
+  std::string text(2 * kExpected, ' ');
+  for (std::size_t i = 0; i < text.size(); i += 4099) text[i] = static_cast<char>(i);
+  MemoryValet valet;
+  for (const std::size_t size : {std::size_t{9}, kExpected - 1, kExpected + 1, 2 * kExpected}) {
+    valet.prepare(kExpected);
+    std::shared_ptr memory = valet.take(size);
+    copy_all(std::array{Copy{bytes_of(text).first(size), memory->mapping.bytes().data()}});
+    const Mapping file(memory->file, Mapping::Access::kRead);
+    EXPECT_TRUE(text_of(file.bytes()) == std::string_view(text).substr(0, size));
+    valet.discard(std::move(memory));
+  }
+}
 
 TEST(Hash, MatchesPublishedValues) {
   EXPECT_EQ(mix(0), 0xe220a8397b1dcdaf);

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -74,7 +75,8 @@ def with_hook(parameters):
 
 def with_own_step(parameters):
     optimizer = optim.AdamW(parameters)
-    optimizer.step = partial(optimizer.step)
+    optimizer.step = MethodType(lambda self: optim.AdamW.step(self), optimizer)
+    optim.lr_scheduler.StepLR(optimizer, 5)
     return optimizer
 
 
@@ -120,6 +122,9 @@ def test_callbacks_see_the_gradient_only_on_the_general_path(fused):
     class Look(ripstop.Callback):
         def on_step_end(self, trainer, step):
             seen.add(model[0].weight.grad is None)
+            for batch in step:
+                step.backward(zoo.classify(model, batch))
+            assert model[0].weight.grad is not None
 
     model, seen = zoo.mlp(), set()
     fit(model, zoo.sgd(model), callbacks=[Look()], fused=fused)
@@ -159,7 +164,7 @@ def script(*cases):
 
 
 def test_shared_state_is_true_for_a_script_that_meddles_with_it(start):
-    cases = ["reads", "writes", "keeps_references", "changes_what_is_trained"]
+    cases = ["reads", "writes", "hands_its_state_on", "keeps_references", "changes_what_is_trained"]
     alone = start(workers=1, **script(*cases)).finish()
     shared = start(workers=3, faults=[muster(0, "reads update")], **script(*cases)).finish()
     shared.assert_equals(alone)
@@ -170,11 +175,13 @@ def test_shared_state_is_true_for_a_script_that_meddles_with_it(start):
 
 def test_a_kill_and_a_resume_keep_the_bits_of_absent_gradients_and_strided_weights(start):
     case = "has_gaps_and_strides"
-    alone = start(workers=1, **script(case)).finish()
-    faults = [muster(0, f"{case} update"), Fault("kill", f"{case} compute", 2)]
+    cases = script("hooked_midway", case)  # A joiner lacks the hook, and must still not fuse.
+    alone = start(workers=1, **cases).finish()
+    faults = [muster(0, "hooked_midway update"), Fault("kill", "hooked_midway compute", 3)]
+    faults += [muster(5, "hooked_midway update"), Fault("kill", f"{case} compute", 2)]
     faults += [muster(4, f"{case} update"), Fault("stop_job", f"{case} update", 7)]
-    stopped = start(workers=3, faults=faults, **script(case)).finish(143)
-    start(workers=2, directory=stopped.dir, **script(case)).finish().assert_equals(alone)
+    stopped = start(workers=3, faults=faults, **cases).finish(143)
+    start(workers=2, directory=stopped.dir, **cases).finish().assert_equals(alone)
 
 
 def test_a_worker_that_dies_or_freezes_within_an_update_spoils_nothing(start):

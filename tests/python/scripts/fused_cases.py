@@ -74,8 +74,31 @@ def writes(watch):
             optimizer.load_state_dict(saved)
         elif step == 6:
             model[2].weight.data.clamp_(-0.05, 0.05)
-        elif step == 8:
+        elif step == 7:
+            state = optimizer.state
+            state[model[2].weight]["exp_avg"].neg_()
+            optimizer.state = state
+        elif step == 10:
             optimizer.state.clear()
+
+    return train(watch, model, optimizer, action)
+
+
+def hands_its_state_on(watch):
+    model = wide()
+    old, new = optim.AdamW(model.parameters()), optim.AdamW(model.parameters(), lr=0.01)
+    train(watch, model, old)
+    new.state = old.state
+    return train(watch, model, new)
+
+
+def hooked_midway(watch):
+    model = wide()
+    optimizer = optim.AdamW(model.parameters())
+
+    def action(step, seen):
+        if step == 1:
+            optimizer.register_step_post_hook(lambda *_: None)
 
     return train(watch, model, optimizer, action)
 
