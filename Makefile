@@ -45,8 +45,7 @@ lint: build configure-release
 	ruff format --check
 	ruff check
 	mypy
-	echo $(filter %.cpp,$(CORE) $(CPP_TESTS)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/release
-	echo $(filter %.cpp,$(BINDINGS)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/python
+	scripts/tidy.py
 
 format: .venv/.ready
 	clang-format -i $(CORE) $(BINDINGS) $(CPP_TESTS)

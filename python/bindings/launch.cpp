@@ -86,7 +86,7 @@ void bind_settings(nb::module_& module) {
 }
 
 /// `fleet` returns the slots, or why the job must fail.
-int run(const LaunchSettings& settings, const std::optional<nb::callable>& fleet) {
+int run_launcher(const LaunchSettings& settings, const std::optional<nb::callable>& fleet) {
   const Fleet muster = [&](std::uint16_t port) {
     const nb::gil_scoped_acquire lock;
     const nb::object answer = (*fleet)(port);
@@ -102,7 +102,7 @@ int run(const LaunchSettings& settings, const std::optional<nb::callable>& fleet
 void bind_launch(nb::module_& module) {
   bind_rendezvous(module);
   bind_settings(module);
-  module.def("run_launcher", &run, nb::arg(), nb::arg().none());
+  module.def("run_launcher", &run_launcher, nb::arg(), nb::arg().none());
   module.def("keep_for_ever", [](nb::handle value) { value.inc_ref(); });
   module.def("interface_ip", &interface_ip);
 }

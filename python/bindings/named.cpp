@@ -70,9 +70,9 @@ void create_set(ProcessSet* self, const named::Entrance& entrance,
   new (self) ProcessSet(entrance, std::move(cards), std::move(transport), std::move(options));
 }
 
-auto submit(ProcessSet& set, Kind kind, std::string name, std::vector<RawOperand> raw,
-            Reduction reduction, double prescale, double postscale, int root,
-            std::vector<std::int64_t> splits, bool awaited) {
+auto submit_operation(ProcessSet& set, Kind kind, std::string name, std::vector<RawOperand> raw,
+                      Reduction reduction, double prescale, double postscale, int root,
+                      std::vector<std::int64_t> splits, bool awaited) {
   named::Request request{kind,     std::move(name), {},   reduction,
                          prescale, postscale,       root, std::move(splits)};
   std::vector<named::Operand> operands;
@@ -143,7 +143,7 @@ void bind_named(nb::module_& module) {
   nb::class_<ProcessSet>(module, "ProcessSet")
       .def("__init__", &create_set, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::keep_alive<1, 4>())
-      .def("submit", &submit)
+      .def("submit", &submit_operation)
       .def("poll", &ProcessSet::poll)
       .def("wait", &ProcessSet::wait, WithoutGil())
       .def("abort", &ProcessSet::abort, WithoutGil())

@@ -30,9 +30,9 @@ struct Answer {
 };
 
 /// The folder's identity names the socket, so every path to the folder finds it.
-class Address {
+class ControlAddress {
  public:
-  explicit Address(const fs::path& directory) {
+  explicit ControlAddress(const fs::path& directory) {
     struct stat status{};
     check_system(::stat(directory.c_str(), &status), "find " + directory.string());
     address_.sun_family = AF_UNIX;
@@ -82,7 +82,7 @@ std::optional<int> holder_of(const fs::path& directory) {
 
 /// None if no job is running there.
 std::optional<Channel> connect_to(const fs::path& directory) {
-  const Address address(directory);
+  const ControlAddress address(directory);
   Fd socket = new_socket();
   if (::connect(socket.get(), address.get(), address.size()) < 0) return std::nullopt;
   if (!may_control(::geteuid(), peer_user(socket))) {
@@ -140,7 +140,7 @@ Fd lock_run_folder(const fs::path& directory) {
 
 ControlListener::ControlListener(EventLoop& loop, const fs::path& directory, Handler handler)
     : loop_(loop), handler_(std::move(handler)), socket_(new_socket()) {
-  const Address address(directory);
+  const ControlAddress address(directory);
   check_system(::bind(socket_.get(), address.get(), address.size()), "open the control socket");
   check_system(::listen(socket_.get(), SOMAXCONN), "open the control socket");
   watch_ = loop_.when_readable(socket_.get(), [this] { accept(); });

@@ -6,7 +6,7 @@ namespace ripstop {
 namespace {
 
 constexpr Millis kPause{100};
-constexpr Millis kAnswerTime{2'000};
+constexpr Millis kProbeTime{2'000};
 
 }  // namespace
 
@@ -19,7 +19,7 @@ void Survey::include(const Address& address) {
 
 void Survey::tick() {
   for (auto& [address, target] : targets_) {
-    if (target.probe && target.probe->silence() > kAnswerTime) {
+    if (target.probe && target.probe->silence() > kProbeTime) {
       record(address, {}, {Peer::Loss::Kind::kCut, "it does not answer"});
     } else if (!target.probe && target.due <= Clock::now()) {
       probe(address);

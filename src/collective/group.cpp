@@ -46,7 +46,6 @@ struct Group::Header {
 
 namespace {
 
-constexpr std::size_t kPageBytes = 4096;
 /// Large enough to make meetings rare, and small enough to stay in the cache.
 constexpr std::size_t kBankBytes = 512 << 10;
 constexpr std::size_t kLeastSlotBytes = 16 << 10;

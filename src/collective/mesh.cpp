@@ -23,7 +23,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 /// Longer messages travel in a memory file of their own.
-constexpr std::size_t kSmallBytes = 128 << 10;
+constexpr std::size_t kMostEnclosedBytes = 128 << 10;
 
 struct Hello {
   std::uint64_t rank = 0;
@@ -250,7 +250,7 @@ void Mesh::check_peer(std::size_t peer) const {
 void Mesh::send(std::size_t peer, std::int64_t tag, std::span<const std::byte> bytes,
                 Seconds timeout) {
   check_peer(peer);
-  Letter letter{tag, bytes.size() > kSmallBytes};
+  Letter letter{tag, bytes.size() > kMostEnclosedBytes};
   Fd file;
   if (letter.in_file) {
     file = create_memory_file(bytes.size());

@@ -34,7 +34,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::size_t kPageBytes = 4096;
 constexpr int kBusySpins = 64;
 constexpr std::chrono::microseconds kSpinTime{200};
 

@@ -17,6 +17,8 @@
 
 namespace ripstop {
 
+inline constexpr std::size_t kPageBytes = 4096;
+
 /// For one thread at a time, except for `fail` and `throw_if_failed`.
 class Rounds {
  public:

@@ -18,7 +18,7 @@ constexpr std::array kParameters{Parameter{DType::kFloat32, 1, 5},
                                  Parameter{DType::kFloat32, 100, 90},
                                  Parameter{DType::kFloat32, 1, 2048}};
 constexpr UpdateRule kAdam{UpdateMethod::kAdamW, 0.01, 0.1, 0.9, 0.99, 1e-8};
-constexpr std::uint32_t kEngines = 3;
+constexpr std::uint32_t kFoldedEngines = 3;
 constexpr std::uint64_t kSteps = 6;
 
 using Values = std::vector<std::vector<float>>;
@@ -84,12 +84,13 @@ class SubtreeSums : public testing::Test {
   /// The next step's sum, in a buffer that earlier steps have used.
   std::shared_ptr<const Buffer> sum_step(bool early) {
     engines_.clear();
-    for (std::uint32_t engine = 0; engine < kEngines; ++engine) {
+    for (std::uint32_t engine = 0; engine < kFoldedEngines; ++engine) {
       const auto gradients = dense(engines_.emplace_back(random_gradients(random_)));
       for (const std::size_t parameter : {2, 1}) {
-        if (early) subtree_.add_early({0, kEngines}, engine, 2, parameter, gradients[parameter]);
+        if (early)
+          subtree_.add_early({0, kFoldedEngines}, engine, 2, parameter, gradients[parameter]);
       }
-      subtree_.add({0, kEngines}, {engine, 2, gradients});
+      subtree_.add({0, kFoldedEngines}, {engine, 2, gradients});
     }
     return subtree_.take();
   }
@@ -129,9 +130,9 @@ TEST_F(SubtreeSums, ABufferThatHeldASliceIsNotTakenForZeros) {
 
 TEST_F(SubtreeSums, AWithdrawnGradientLeavesNoTrace) {
   const Values withdrawn = random_gradients(random_);
-  subtree_.add_early({0, kEngines}, 0, 1, 1, dense(withdrawn)[1]);
-  EXPECT_THROW(subtree_.add_early({0, kEngines}, 0, 1, 1, dense(withdrawn)[1]), UsageError);
-  EXPECT_THROW(subtree_.add({0, kEngines}, {0, 5, dense(withdrawn)}), UsageError);
+  subtree_.add_early({0, kFoldedEngines}, 0, 1, 1, dense(withdrawn)[1]);
+  EXPECT_THROW(subtree_.add_early({0, kFoldedEngines}, 0, 1, 1, dense(withdrawn)[1]), UsageError);
+  EXPECT_THROW(subtree_.add({0, kFoldedEngines}, {0, 5, dense(withdrawn)}), UsageError);
   subtree_.clear();
   expect_plain_sum(*sum_step(true));
 }

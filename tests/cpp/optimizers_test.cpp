@@ -13,7 +13,7 @@
 namespace ripstop {
 namespace {
 
-constexpr std::size_t kCount = 2500;
+constexpr std::size_t kWeights = 2500;
 constexpr double kScale = 0.37;
 
 constexpr std::array<UpdateRule, 5> kRules{{
@@ -25,10 +25,10 @@ constexpr std::array<UpdateRule, 5> kRules{{
 }};
 
 struct Trained {
-  std::vector<float> weights = std::vector<float>(kCount, 1);
+  std::vector<float> weights = std::vector<float>(kWeights, 1);
   std::vector<float> follower = weights;  ///< It gets only the deltas.
   // The first step must not read these.
-  std::vector<float> first = std::vector<float>(kCount, 1e9);
+  std::vector<float> first = std::vector<float>(kWeights, 1e9);
   std::vector<float> second = first;
 
   bool operator==(const Trained&) const = default;
@@ -37,13 +37,13 @@ struct Trained {
 Trained train(const UpdateRule& rule, InstructionSet set, std::size_t slice) {
   std::mt19937 random(1);
   Trained state;
-  std::vector<float> delta(kCount);
+  std::vector<float> delta(kWeights);
   for (std::uint64_t step = 0; step < 4; ++step) {
-    const auto left = scattered_values<float>(kCount, random);
-    const auto right = scattered_values<float>(kCount, random);
+    const auto left = scattered_values<float>(kWeights, random);
+    const auto right = scattered_values<float>(kWeights, random);
     const Stepper stepper(rule, step, kScale, set);
-    for (std::size_t at = 0; at < kCount; at += slice) {
-      const std::size_t count = std::min(slice, kCount - at);
+    for (std::size_t at = 0; at < kWeights; at += slice) {
+      const std::size_t count = std::min(slice, kWeights - at);
       const Moments moments{&state.first[at], &state.second[at]};
       stepper.advance({&left[at], &right[at]}, moments, moments, &delta[at], &state.weights[at],
                       count);

@@ -10,8 +10,8 @@
 namespace ripstop {
 namespace {
 
-constexpr std::size_t kCount = 1100;  // More than one block, and no multiple of it.
-constexpr double kDivisor = 37;
+constexpr std::size_t kTermLength = 1100;  // More than one block, and no multiple of it.
+constexpr double kTotalWeight = 37;
 
 template <class T>
 std::byte* raw(std::vector<T>& values) {
@@ -23,11 +23,11 @@ template <class T>
 std::vector<T> reference_mean(const std::vector<std::vector<T>>& gradients) {
   std::vector<T> mean;
   std::vector<std::optional<T>> leaves(gradients.size());
-  for (std::size_t i = 0; i < kCount; ++i) {
+  for (std::size_t i = 0; i < kTermLength; ++i) {
     for (std::size_t e = 0; e < gradients.size(); ++e) {
       if (!gradients[e].empty()) leaves[e] = static_cast<T>(e + 1) * gradients[e][i];
     }
-    mean.push_back(*reference_sum(leaves) / static_cast<T>(kDivisor));
+    mean.push_back(*reference_sum(leaves) / static_cast<T>(kTotalWeight));
   }
   return mean;
 }
@@ -45,13 +45,13 @@ std::vector<T> mean_on_workers(std::vector<std::vector<T>>& gradients, std::uint
         if (!gradients[e].empty()) leaves.push_back({e, raw(gradients[e]), e + 1});
       }
       if (leaves.empty()) continue;
-      storage[subtree.begin].resize(kCount);
-      tree_sum(kernels, leaves, kCount, raw(storage[subtree.begin]));
+      storage[subtree.begin].resize(kTermLength);
+      tree_sum(kernels, leaves, kTermLength, raw(storage[subtree.begin]));
       sums.push_back({subtree.begin, raw(storage[subtree.begin]), std::nullopt});
     }
   }
-  std::vector<T> mean(kCount);
-  tree_mean(kernels, sums, kCount, kDivisor, raw(mean));
+  std::vector<T> mean(kTermLength);
+  tree_mean(kernels, sums, kTermLength, kTotalWeight, raw(mean));
   return mean;
 }
 
@@ -62,7 +62,7 @@ void check_every_placement(bool with_gaps) {
     std::vector<std::vector<T>> gradients(engines);
     for (std::uint32_t e = 0; e < engines; ++e) {
       if (!with_gaps || e == engines / 2 || random() % 2 == 0) {
-        gradients[e] = scattered_values<T>(kCount, random);
+        gradients[e] = scattered_values<T>(kTermLength, random);
       }
     }
     const std::vector<T> expected = reference_mean(gradients);
