@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import RIPSTOP
 from several_hosts import TOKEN, assert_whole, hold
 from sshd import Sshd
 
@@ -199,3 +200,31 @@ def test_torchrun_on_two_machines(network, start, undisturbed):
     runs[1].finish()
     assert_whole(runs[0].finish(), undisturbed)
     assert {event["workers"] for event in runs[0].events("step")} == {2}
+
+
+HOROVOD = """
+    import horovod.torch as hvd
+    import torch
+
+    hvd.init()
+    total = hvd.allreduce(torch.tensor(hvd.rank() + 1), op=hvd.Sum).item()
+    report(place=[hvd.rank(), hvd.local_rank(), hvd.cross_rank()], total=total)
+"""
+
+
+def test_a_horovod_script_runs_under_srun(network, slurm, launch):
+    srun = [*slurm.prefix, "srun", "-N", 2, "-n", 3, sys.executable, "-m", "ripstop.compat"]
+    # The nodes have this machine's name, which leads to none of them.
+    variables = slurm.variables | {"MASTER_ADDR": network.address(1)}
+    reports = launch.start(*srun, launch.script(HOROVOD), **variables).finish().reports()
+    assert sorted(report["place"] for report in reports) == [[0, 0, 0], [1, 1, 0], [2, 0, 1]]
+    assert [report["total"] for report in reports] == [6] * 3
+
+
+def test_launch_reaches_hosts_by_ssh_and_they_reach_the_ranks_of_its_own(network, ssh, launch):
+    line = [*network.prefix(1), RIPSTOP, "launch", "-H", "localhost:1,node-2:2"]
+    script = launch.script(HOROVOD + "    report(master=os.environ['MASTER_ADDR'])")
+    reports = launch.start(*line, script, **ssh).finish().reports()
+    assert [report["place"] for report in reports[::2]] == [[0, 0, 0], [1, 0, 1], [2, 1, 0]]
+    assert [report["total"] for report in reports[::2]] == [6] * 3
+    assert reports[1::2] == [{"master": network.address(1)}] * 3

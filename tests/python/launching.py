@@ -44,7 +44,7 @@ class Launched(Run):
         scratch.mkdir()
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RIPSTOP_")}
         environment |= {"TEST_SCRATCH": str(scratch), "TEST_SHARED": str(scratch.parent)}
-        self.spawn(line, environment | {"GLOO_SOCKET_IFNAME": "lo"} | variables)
+        self.spawn(line, environment | variables)
 
     def reports(self):
         """What the ranks have passed to `report`, in the order of their tags."""

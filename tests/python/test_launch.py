@@ -286,4 +286,5 @@ def test_a_script_may_spawn_its_own_ranks(launch):
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
     """)
-    assert launch("-np", 1, "python", script).finish().reports() == [{"total": 3}] * 2
+    run = launch("-np", 1, "--network-interface", "lo", "python", script)
+    assert run.finish().reports() == [{"total": 3}] * 2
