@@ -58,6 +58,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("first_workers", &Policy::first_workers)
       .def_rw("min_workers", &Policy::min_workers)
       .def_rw("max_workers", &Policy::max_workers)
+      .def_rw("elastic_timeout", &Policy::elastic_timeout)
       .def_rw("reset_limit", &Policy::reset_limit, nb::arg().none());
   nb::class_<CrewSettings>(module, "CrewSettings")
       .def("set_command",  // As paths, which need not be UTF-8.

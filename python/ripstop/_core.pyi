@@ -397,6 +397,7 @@ class Policy:
     first_workers: int
     min_workers: int
     max_workers: int
+    elastic_timeout: timedelta
     reset_limit: int | None
 
 class CrewSettings:

@@ -36,7 +36,7 @@ int spawn_process(const std::vector<std::string>& command,
 void install(ChildFds fds);
 
 bool is_ignored(int signal);
-/// For a process that holds several descriptors for each of its children.
+/// For a process that holds several descriptors for each child or peer.
 void raise_descriptor_limit();
 
 }  // namespace ripstop

@@ -20,8 +20,8 @@
 namespace ripstop::launch {
 namespace {
 
-std::vector<int> children() {
-  std::vector<int> pids;
+std::set<int> children() {
+  std::set<int> pids;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     // "PID (NAME) STATE PARENT ...", where the name may hold anything.
@@ -30,21 +30,22 @@ std::vector<int> children() {
     std::istringstream fields(stat.substr(stat.rfind(')') + 1));
     char state = 0;
     if (int parent = 0; fields >> state >> parent && parent == ::getpid()) {
-      pids.push_back(std::stoi(stat));
+      pids.insert(std::stoi(stat));
     }
   }
   return pids;
 }
 
 /// The children of each fall to this process in turn. One that cannot die is given up.
-void kill_children() {
+void kill_children_except(const std::set<int>& spared) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
   while (std::chrono::steady_clock::now() < deadline) {
-    const int reaped = ::waitpid(-1, nullptr, WNOHANG);
-    if (reaped < 0) return;
-    if (reaped > 0) continue;
-    for (const int pid : children()) ::kill(pid, SIGKILL);
+    std::set<int> strays = children();
+    std::erase_if(strays, [&](int pid) { return spared.contains(pid); });
+    if (strays.empty()) return;
+    for (const int pid : strays) ::kill(pid, SIGKILL);
     std::this_thread::sleep_for(Millis(2));
+    for (const int pid : strays) ::waitpid(pid, nullptr, WNOHANG);
   }
 }
 
@@ -74,6 +75,7 @@ Crew::Crew(EventLoop& loop, CrewSettings settings, Report report)
     : loop_(loop),
       settings_(std::move(settings)),
       report_(std::move(report)),
+      elders_(children()),
       reaping_(loop.on_signals({SIGCHLD}, [this](int /*signal*/) { reap(); })) {
   check_system(::prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
 }
@@ -163,7 +165,7 @@ void Crew::reap() {
     found->second.output->drain();
     found->second.errors->drain();
     members_.erase(found);
-    if (members_.empty()) kill_children();
+    if (members_.empty()) kill_children_except(elders_);
     report_(Exited{worker, WIFSIGNALED(status) ? WTERMSIG(status) : 0, WEXITSTATUS(status)});
   }
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,8 @@ struct CrewSettings {
 
 /// The processes of one host's ranks.
 ///
-/// It reaps every child of this process. When the last rank has ended, it kills those that are
-/// left, such as daemons that have left their rank's process group.
+/// It reaps every child of this process. When the last rank has ended, it kills all new ones that
+/// are left, such as daemons that have left their rank's process group.
 class Crew {
  public:
   /// Gets Output, Raised and Exited.
@@ -59,6 +60,7 @@ class Crew {
   EventLoop& loop_;
   CrewSettings settings_;
   Report report_;
+  std::set<int> elders_;  ///< Children from before, such as the `tee` of `> >(tee log)`.
   std::map<WorkerId, Member> members_;
   EventLoop::Watch reaping_;
 };

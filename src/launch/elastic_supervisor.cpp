@@ -53,13 +53,12 @@ void ElasticSupervisor::failed(WorkerId worker, const Failure& failure) {
     roster_.retire(worker);  // Its replacement would most likely do the same.
   }
   forget(worker);
-  if (seat.joined && !finishing_ && count(has_state) == 0) {
-    fail("no worker that has the state is left.", unrecovered_.value_or(1));
-  }
 }
 
 void ElasticSupervisor::synced(WorkerId worker) {
-  if (roster_.has(worker) && !concluded()) roster_.join(worker);
+  if (!roster_.has(worker) || concluded()) return;
+  roster_.join(worker);
+  had_state_ = true;
 }
 
 void ElasticSupervisor::forget(WorkerId worker) {
@@ -68,8 +67,7 @@ void ElasticSupervisor::forget(WorkerId worker) {
 }
 
 void ElasticSupervisor::review(Millis elapsed) {
-  evict_silent();
-  if (concluded()) return;
+  evict(elapsed);
   allot();
   if (begun_ && !finishing_) staff();
   effects_.clear();  // The roster's events are for a run folder, and this job has none.
@@ -91,16 +89,31 @@ void ElasticSupervisor::review(Millis elapsed) {
     if (outdated && !std::exchange(announced_, true)) rendezvous_.tell_seated(Changed{});
     return;
   }
+  // Only now has every member's Synced come.
+  if (had_state_ && count(has_state) == 0) {
+    return fail("no worker that has the state is left.", unrecovered_.value_or(1));
+  }
+  if (unrecovered_ && roster_.seats().empty()) return fail("no worker is left.", *unrecovered_);
   // The first generation waits for all who were started, so that it has the size that was asked.
   const bool complete = generations_ > 0 || waiting.size() == roster_.seats().size();
   if (ready >= policy_.min_workers && complete) return seat(std::move(waiting));
   if (!finishing_ || generations_ > 0) await_workers(ready, elapsed);
 }
 
-void ElasticSupervisor::evict_silent() {
+void ElasticSupervisor::evict(Millis elapsed) {
+  const bool members_meet = std::ranges::any_of(roster_.seats(), [this](const auto& item) {
+    return is_member(item.second) && rendezvous_.waits(item.first);
+  });
+  lagging_for_ = members_meet ? lagging_for_ + elapsed : Millis{0};
   for (const auto& [worker, process] : processes_) {
-    if (!roster_.has(worker) || rendezvous_.silence_of(worker) <= policy_.evict_after) continue;
-    const std::string summary = name_of(worker) + " has fallen silent, and is killed";
+    if (!roster_.has(worker)) continue;
+    const bool silent = rendezvous_.silence_of(worker) > policy_.evict_after;
+    const bool lags = is_member(roster_.at(worker)) && !rendezvous_.waits(worker) &&
+                      lagging_for_ > policy_.start_timeout;
+    if (!silent && !lags) continue;
+    const std::string summary =
+        fmt::format("{} {}, and is killed", name_of(worker),
+                    silent ? "has fallen silent" : "does not come to meet the others");
     stop(worker, SIGKILL, {});
     failed(worker, {Failure::Kind::kKilled, summary});
   }
@@ -162,17 +175,19 @@ void ElasticSupervisor::await_workers(std::size_t present, Millis elapsed) {
                             count(stays)),
                 unrecovered_.value_or(1));
   }
-  if (!short_for_ && !on_their_way && begun_) {
-    say(fmt::format("waiting for more slots: the job has {} of the {} workers that it needs.",
-                    count(stays), needed));
+  if (!pause_ || pause_->on_their_way != on_their_way) {
+    pause_ = {.on_their_way = on_their_way};
+    if (!on_their_way && begun_) {
+      say(fmt::format("waiting for more slots: the job has {} of the {} workers that it needs.",
+                      count(stays), needed));
+    }
   }
-  short_for_ = short_for_.value_or(Millis{0}) + elapsed;
-  if (*short_for_ > policy_.start_timeout) {
-    fail(fmt::format("only {} of {} workers are there after {:g} s. See --elastic-timeout.",
-                     begun_ ? present : roster_.target(),
-                     std::max<std::size_t>(needed, count(stays)),
-                     std::chrono::duration<double>(policy_.start_timeout).count()));
-  }
+  const Millis limit = on_their_way ? policy_.start_timeout : policy_.elastic_timeout;
+  if ((pause_->length += elapsed) <= limit) return;
+  fail(fmt::format("only {} of {} workers are there after {:g} s. See --{}-timeout.",
+                   begun_ ? present : roster_.target(), std::max<std::size_t>(needed, count(stays)),
+                   std::chrono::duration<double>(limit).count(),
+                   on_their_way ? "start" : "elastic"));
 }
 
 void ElasticSupervisor::seat(std::vector<WorkerId> workers) {
@@ -193,7 +208,8 @@ void ElasticSupervisor::seat(std::vector<WorkerId> workers) {
   }
   announced_ = false;
   unrecovered_.reset();
-  short_for_.reset();
+  pause_.reset();
+  lagging_for_ = {};
 }
 
 /// Sorts the workers by host, such that rank 0 has the state if any has.

@@ -20,6 +20,12 @@ class ElasticSupervisor : public Supervisor {
   void offer(const Slots& slots) override { offered_ = slots; }
 
  private:
+  /// A wait for enough workers, which have either been started or have no slots.
+  struct Pause {
+    bool on_their_way = false;
+    Millis length{0};
+  };
+
   std::string admit(LinkId link, const Enlist& node) override;
   void node_lost(LinkId link) override { roster_.hosts().erase(link); }
   void finished(WorkerId worker) override;
@@ -30,7 +36,7 @@ class ElasticSupervisor : public Supervisor {
   void forget(WorkerId worker);
   void allot();
   void staff();
-  void evict_silent();
+  void evict(Millis elapsed);
   void send_away();
   void await_workers(std::size_t present, Millis elapsed);
   void seat(std::vector<WorkerId> workers);
@@ -42,10 +48,12 @@ class ElasticSupervisor : public Supervisor {
   Slots offered_;
   std::uint32_t generations_ = 0;
   bool begun_ = false;
+  bool had_state_ = false;
   bool announced_ = false;          ///< This generation knows that the roster has changed.
   bool finishing_ = false;          ///< A worker has come to the script's end.
   std::optional<int> unrecovered_;  ///< The status of a failure that no generation has followed.
-  std::optional<Millis> short_for_;
+  std::optional<Pause> pause_;
+  Millis lagging_for_{0};  ///< Since the first member came to meet again.
   std::set<std::string> tracebacks_;
 };
 

@@ -15,7 +15,7 @@
 namespace ripstop::launch {
 
 struct Policy {
-  /// For the hosts to come. In an elastic job, for enough workers.
+  /// For the hosts to come, and for an elastic worker to reach the rendezvous.
   Millis start_timeout{600'000};
   /// Between SIGTERM and SIGKILL after a failure.
   Millis grace{5'000};
@@ -37,6 +37,7 @@ struct Policy {
   std::uint32_t min_workers = 1;
   std::uint32_t max_workers = UINT32_MAX;
   std::optional<std::uint32_t> reset_limit;
+  Millis elastic_timeout{600'000};  ///< For enough slots.
 };
 
 using Slots = std::map<std::string, std::uint32_t>;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "agent/process.h"
+
 namespace ripstop::launch {
 
 Venue::Venue(const std::string& endpoint, const std::string& token)
@@ -13,7 +15,9 @@ Venue::Venue(const std::string& endpoint, const std::string& token)
                .lost = [this](LinkId link) { lose(link); }}),
       port_(server_.address().port),
       ticks_(loop_.every(kTick, [this] { rendezvous_.tick(kTick); })),
-      thread_(loop_) {}
+      thread_(loop_) {
+  raise_descriptor_limit();
+}
 
 void Venue::lose(LinkId link) {
   const std::optional<WorkerId> rank = rendezvous_.id_at(link);

@@ -1,5 +1,6 @@
 #include <csignal>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -172,6 +173,15 @@ TEST(Launch, SurvivorsHearOfAVanishedHostAndWaitOnlySoLongForAnother) {
   scene.pass(Millis(600'100));
   EXPECT_THAT(scene.said.back(), HasSubstr("only 1 of 2 workers are there after 600 s"));
   EXPECT_EQ(scene.signals.at(1), SIGTERM);
+}
+
+TEST(Launch, AMemberThatDoesNotComeToTheNextMeetingIsKilled) {
+  Scene scene({.elastic = true, .first_workers = 2});
+  begin_elastic(scene);
+  scene.arrive(2);
+  scene.pass(Millis(600'100));
+  EXPECT_THAT(scene.signals, ElementsAre(Pair(1, SIGKILL)));
+  EXPECT_EQ(scene.ranks.at(2), 0);
 }
 
 TEST(Launch, AFailureAtTheScriptsEndFailsAnElasticJob) {

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import textwrap
 
 import pytest
 import torch
@@ -33,7 +32,7 @@ TRAIN = f"""
     sampler = hvd.elastic.ElasticSampler(range({SAMPLES}))
     loader = torch.utils.data.DataLoader(range({SAMPLES}), batch_size=2, sampler=sampler)
     state = hvd.elastic.TorchState(
-        model, optimizer, sampler=sampler, schedule=schedule, epoch=0, steps=[]
+        model, optimizer, sampler=sampler, schedule=schedule, epoch=0, steps=[], loss=None
     )
     resets = []
     state.register_reset_callbacks([lambda: resets.append(hvd.size())])
@@ -43,7 +42,8 @@ TRAIN = f"""
         for state.epoch in range(state.epoch, 2):
             sampler.set_epoch(state.epoch)
             for index, batch in enumerate(loader):
-                torch.nn.functional.mse_loss(model(x[batch]), y[batch]).backward()
+                state.loss = torch.nn.functional.mse_loss(model(x[batch]), y[batch])
+                state.loss.backward()
                 if len(state.steps) == 3 and hvd.rank() == 0 and not (shared / "killed").exists():
                     tell("killed")
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -68,7 +68,6 @@ COUNT = """
 from horovod.common import basics as hvd, elastic, objects
 
 worker = int(os.environ["RIPSTOP_LAUNCH_WORKER"])
-{setup}
 hvd.init()
 state = elastic.ObjectState(founder=worker, rosters=[])
 
@@ -88,8 +87,8 @@ report(founder=state.founder, rosters=state.rosters)
 """
 
 
-def counting(launch, step="pass", setup=""):
-    return launch.script(COUNT.format(step=step, setup=textwrap.dedent(setup)))
+def counting(launch, step="pass"):
+    return launch.script(COUNT.format(step=step))
 
 
 def finish_at(run, roster):
@@ -189,6 +188,11 @@ def test_a_job_that_cannot_go_on_fails_with_one_traceback(launch, flags, step, w
     run = launch("-np", 2, *flags.split(), counting(launch, step)).finish(1)
     assert len(re.findall("Error: a bug", run.stderr)) == 1
     assert words in run.stderr.splitlines()[-1]
+
+
+def test_a_script_that_cannot_start_does_not_wait_for_more_slots(launch):
+    flags = ["--host-discovery-script", "echo localhost:2", "--network-interface", "lo"]
+    assert "no worker is left" in launch(*flags, "false").finish(1).stderr
 
 
 def test_ranks_that_disagree_do_not_reset_for_ever(launch):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import ripstop_command
+from harness import RIPSTOP, ripstop_command
 from launching import FAKE_SSH, free_port
 
 SHOW_VARIABLES = "report(**os.environ)"
@@ -114,6 +114,12 @@ def test_ranks_that_hang_or_ignore_sigterm_are_killed_with_their_daemons(launch)
         {SLEEP}
     """)
     assert launch("-np", 2, script).finish(1).stderr.endswith("KeyError: 'lost'\n")
+
+
+def test_a_child_that_the_shell_has_left_to_the_launcher_is_spared(launch):
+    line = ["bash", "-c", 'exec "$@" 2> >(cat >&2; echo spared)', "bash", RIPSTOP, "launch"]
+    run = launch.start(*line, "false").finish(1)
+    assert (run.stderr, run.stdout) == ("ripstop: rank 0 exited with status 1.\n", "spared\n")
 
 
 def test_an_exception_that_is_not_fatal_to_the_rank_is_ordinary_output(launch):

@@ -86,6 +86,12 @@ def test_tasks_on_several_nodes_meet_again_and_again(launch, told):
     assert places == [[0, 0, 2, 0], [1, 0, 1, 1], [2, 1, 2, 0]]
 
 
+def test_ranks_that_have_only_horovods_variables_meet(launch):
+    line, job = [*COMPAT, launch.script(MEET)], {"TMPDIR": str(launch.folder), "HOROVOD_SIZE": "2"}
+    runs = [launch.start(*line, HOROVOD_RANK=rank, **job) for rank in "01"]
+    assert [run.finish().reports()[0]["place"] for run in runs] == [[0, 0, 2, 0], [1, 1, 2, 0]]
+
+
 def test_launched_ranks_meet_again_and_again_and_may_fork(launch):
     script = launch.script(MEET + "    sys.exit(os.fork() and os.wait()[1])")
     places = [report["place"] for report in launch("-np", 2, script).finish().reports()]

@@ -6,8 +6,9 @@ import re
 import shutil
 import socket
 import sys
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -25,7 +26,7 @@ from ripstop.run_options import refuse
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _COOLDOWN_S = (10, 600)
-_OF_TORCHRUN = ("node_rank", "rdzv_backend", "rdzv_endpoint", "nproc_per_node", "local_addr")
+_OF_TORCHRUN = ("node_rank", "rdzv_backend", "rdzv_endpoint", "nproc_per_node")
 
 
 def launch(options: argparse.Namespace) -> int:
@@ -38,7 +39,7 @@ def launch(options: argparse.Namespace) -> int:
         tags=not options.no_tags,
         timestamps=options.prefix_output_with_timestamp,
         logs=options.log_dir and str(options.log_dir.absolute()),
-        name=options.local_addr or socket.gethostname(),
+        name=socket.gethostname(),
         slots=options.num_proc or options.nproc_per_node or options.min_np or 1,
         master_address=options.master_addr,
         master_port=options.master_port,
@@ -91,7 +92,7 @@ def _command(options: argparse.Namespace) -> list[str]:
 
 def _set_policy(policy: _core.Policy, options: argparse.Namespace) -> None:
     policy.verbose = options.verbose
-    policy.start_timeout = options.elastic_timeout or options.start_timeout or policy.start_timeout
+    policy.start_timeout = options.start_timeout or policy.start_timeout
     policy.shutdown_grace = options.shutdown_timeout or policy.shutdown_grace
     policy.evict_after = options.evict_after or policy.evict_after
     if policy.evict_after.total_seconds() < 1:
@@ -113,6 +114,7 @@ def _set_policy(policy: _core.Policy, options: argparse.Namespace) -> None:
     policy.first_workers = options.num_proc or options.min_np or 1
     policy.min_workers = options.min_np or policy.first_workers
     policy.max_workers = options.max_np or policy.max_workers
+    policy.elastic_timeout = options.elastic_timeout or policy.elastic_timeout
     policy.reset_limit = options.reset_limit
     if not policy.min_workers <= policy.first_workers <= policy.max_workers:
         options.parser.error("-np must be from --min-np to --max-np")
@@ -202,11 +204,25 @@ def _meet_other_nodes(
     if index is not None and index >= settings.policy.max_hosts:
         options.parser.error(f"--node-rank {index} needs more --nnodes")
     endpoint = meeting.endpoint(host, port)
-    settings.listen = "" if index else endpoint
-    settings.join = "" if index == 0 else endpoint
+    if index == 0:  # The others may know this node by an address that is not its own.
+        settings.listen = endpoint if hosts.is_local(host) else f":{port}"
+    else:
+        _await_name(host, settings.policy.start_timeout.total_seconds())
+        settings.listen, settings.join = endpoint if index is None else "", endpoint
     token = os.environb.get(runs.TOKEN_VARIABLE.encode(), b"").hex()
     settings.token = f"{os.fsencode(options.rdzv_id).hex()} {token}"
     return replace(node, index=index, master_address=host if is_static else None, master_port=None)
+
+
+def _await_name(host: str, timeout_s: float) -> None:
+    """Under Kubernetes a node gets its name only as it starts. If it never does, the core says so."""
+    for waited_s in range(int(timeout_s)):
+        with suppress(socket.gaierror, UnicodeError):
+            socket.getaddrinfo(host, 0)
+            return
+        if not waited_s:
+            print(f"ripstop: waiting for the name {host!r} to be known.", file=sys.stderr)
+        time.sleep(1)
 
 
 def _build_report() -> str:

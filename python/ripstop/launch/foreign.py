@@ -174,6 +174,11 @@ def find() -> Task | None:
             one_host = variables.get("SLURM_STEP_NUM_NODES", "1") == "1"
             job = _values("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
             return Task(rank, size, variables.get("SLURM_NODEID", host), one_host, job)
+    if "HOROVOD_RANK" in variables:  # Tools that start ranks as horovodrun would.
+        rank, size = _rank_and_size("HOROVOD_RANK", "HOROVOD_SIZE")
+        one_host = variables.get("HOROVOD_LOCAL_SIZE", str(size)) == str(size)
+        job = _values("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT")
+        return Task(rank, size, host, one_host, job.strip() or str(os.getppid()))
     return None
 
 

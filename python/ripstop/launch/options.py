@@ -41,6 +41,10 @@ _WITHOUT_EFFECT: list[tuple[str, int, str]] = [
     ("--start-method", 1, "each rank is a new process"),
     ("--run-path", 0, "each rank is a new process"),
     ("--rdzv-conf", 1, "see --start-timeout"),
+    ("--local-addr", 1, "a node's address is that of its route to the first"),
+    ("--exit-barrier-timeout", 1, "the job ends with its last rank"),
+    ("--signals-to-handle", 1, "all the usual signals are passed on"),
+    ("--use-env", 0, "LOCAL_RANK is always set"),
     ("--numa-binding", 1, "ranks are not bound to cores"),
 ]
 
@@ -104,7 +108,12 @@ def add_options(launch: argparse.ArgumentParser) -> None:
     add("--verbose", action="store_true", help="show each start, and every traceback")
     add("-cb", "--check-build", action="store_true", help="list the frameworks, and exit")
     add("--no-tags", action="store_true", help="do not begin each line with its rank")
-    add("--prefix-output-with-timestamp", "-prefix-timestamp", action="store_true", help="")
+    add(
+        "--prefix-output-with-timestamp",
+        "-prefix-timestamp",
+        action="store_true",
+        help="date each line",
+    )
     add("--start-timeout", **times, help="for all hosts and ranks to meet")
     add("--evict-after", **times, help="give up a silent host or elastic worker (default: 30)")
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what each rank runs")
@@ -142,7 +151,6 @@ def add_options(launch: argparse.ArgumentParser) -> None:
     add("--rdzv-endpoint", metavar="HOST:PORT", help="in place of --master-addr and --master-port")
     add("--rdzv-id", default="none", metavar="NAME", help="the same on all of a job's nodes")
     add("--standalone", action="store_true", help="one node, whatever the other options say")
-    add("--local-addr", metavar="HOST", help="this node's name in messages")
     add("--max-restarts", type=whole(0, 10**9), metavar="N", help="after a failure")
     add("--shutdown-timeout", **times, help="from a signal until SIGKILL (default: 30)")
     add("--no-python", action="store_true", help="never put Python before the command")

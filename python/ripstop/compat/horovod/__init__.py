@@ -3,3 +3,4 @@
 from ripstop.compat.horovod.runner import run
 
 __all__ = ["run"]
+__version__ = "0.28.1"

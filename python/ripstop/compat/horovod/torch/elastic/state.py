@@ -27,6 +27,11 @@ class TorchState(ObjectState):
             if isinstance(value := getattr(self, name), Module):
                 value.zero_grad()  # They are those of a step that never ended.
 
+    def _content(self, name: str) -> Any:
+        content = super()._content(name)
+        is_in_graph = isinstance(content, Tensor) and not content.is_leaf  # Such as the last loss.
+        return content.detach() if is_in_graph else content
+
     def sync(self) -> None:
         others = []
         for name in sorted(self._saved):
