@@ -215,7 +215,7 @@ def _meet_other_nodes(
 
 
 def _await_name(host: str, timeout_s: float) -> None:
-    """Under Kubernetes a node gets its name only as it starts. If it never does, the core says so."""
+    """Under Kubernetes a node gets its name as it starts. If it never does, the core says so."""
     for waited_s in range(int(timeout_s)):
         with suppress(socket.gaierror, UnicodeError):
             socket.getaddrinfo(host, 0)

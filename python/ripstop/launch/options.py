@@ -91,8 +91,8 @@ def _as_torchrun(group: argparse._ArgumentGroup) -> Callable[..., None]:
             default = os.environ.get(f"PET_{name.upper()}", default)
         group.add_argument(flag, *others, default=default, **settings)
         if f"--{name}" != flag:
-            hidden = settings | {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-            group.add_argument(f"--{name}", **hidden)
+            settings["help"] = argparse.SUPPRESS
+            group.add_argument(f"--{name}", default=argparse.SUPPRESS, **settings)
 
     return add
 
@@ -100,7 +100,7 @@ def _as_torchrun(group: argparse._ArgumentGroup) -> Callable[..., None]:
 def add_options(launch: argparse.ArgumentParser) -> None:
     launch.usage = "ripstop launch [options] (COMMAND | SCRIPT.py | -m MODULE) [ARGS ...]"
     ranks = whole(1, _MOST_RANKS)
-    times = {"type": seconds, "metavar": "SECONDS"}
+    times: dict[str, Any] = {"type": seconds, "metavar": "SECONDS"}
 
     add: Callable[..., Any] = launch.add_argument
     add("-np", "--num-proc", type=ranks, metavar="N", help="ranks (default: all slots, else 1)")

@@ -23,7 +23,7 @@ def hand_to_launcher() -> None:
         if is_fatal and os.getpid() == rank and socket is not None and _identity() == socket:
             with suppress(OSError):
                 return _send(error)
-        return plain_hook(kind, error, frames)
+        plain_hook(kind, error, frames)
 
     sys.excepthook = hook
 
