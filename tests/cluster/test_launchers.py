@@ -228,3 +228,29 @@ def test_launch_reaches_hosts_by_ssh_and_they_reach_the_ranks_of_its_own(network
     assert [report["place"] for report in reports[::2]] == [[0, 0, 0], [1, 0, 1], [2, 1, 0]]
     assert [report["total"] for report in reports[::2]] == [6] * 3
     assert reports[1::2] == [{"master": network.address(1)}] * 3
+
+
+def test_an_elastic_script_goes_on_when_a_host_vanishes(network, ssh, launch):
+    script = launch.script("""
+        import horovod.torch as hvd
+        import torch
+
+        @hvd.elastic.run
+        def train(state):
+            while hvd.size() == 2:
+                state.total += hvd.allreduce(torch.tensor(1), op=hvd.Sum).item()
+                state.commit()
+                tell("training")
+                time.sleep(0.01)
+            report(size=hvd.size(), has_trained=state.total > 0)
+
+        hvd.init()
+        train(hvd.elastic.TorchState(total=0))
+    """)
+    flags = ["-np", 2, "--min-np", 1, "--evict-after", 5, "-H", "localhost,node-2"]
+    run = launch.start(*network.prefix(1), RIPSTOP, "launch", *flags, script, **ssh)
+    run.wait_for("training")
+    network.cut([1], [2])
+    run.wait_until(lambda: run.process.poll() is not None)
+    network.heal()  # Only now can that host hear that the job is gone.
+    assert run.finish().reports() == [{"size": 1, "has_trained": True}]
