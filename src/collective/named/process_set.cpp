@@ -314,6 +314,9 @@ ProcessSet::~ProcessSet() {
 
 std::shared_ptr<Operation> ProcessSet::submit(Request request, std::vector<Operand> operands,
                                               bool awaited) {
+  if (::getpid() != owner_pid_) {
+    throw UsageError(request.label() + ": a forked process, such as a loader's, is not a rank.");
+  }
   return impl_->submit(std::move(request), std::move(operands), awaited);
 }
 
