@@ -150,11 +150,8 @@ def lose_rank_1(rank, size, how):
         return [failure_of(lambda: hvd.allreduce(ONES, name="loss")) for _ in range(2)]
     if how == "shutdown":
         return hvd.shutdown()
-    parent, child = os.pipe()
     if how == "orphan" and os.fork() == 0:  # A loader's process, which holds the sockets open.
-        os.close(child)
-        os.read(parent, 1)
-        time.sleep(5)
+        time.sleep(5)  # Longer than the others would wait.
         os._exit(0)
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -228,8 +225,13 @@ def interrupt_a_wait(rank, size):
 
 def fork_and_shut_down(rank, size):
     if (child := os.fork()) == 0:
-        hvd.shutdown()
-        os._exit(0)
+        try:
+            hvd.barrier()
+        except ValueError as error:
+            hvd.shutdown()
+            os._exit("forked" not in str(error))
+        finally:
+            os._exit(2)
     return os.waitpid(child, 0)[1], hvd.allreduce(ONES).tolist()
 
 

@@ -110,6 +110,7 @@ def test_several_backward_passes_add_up_over_epochs(rank, size):
     pair = Pair(backward_passes_per_step=3)
     for epoch, passes in enumerate([3, 3, 2]):
         pair.optimizer.set_backward_passes_per_step(passes)
+        loss(pair.model, rank, 99).backward()  # Left over, and cleared without a step.
         for steps in torch.arange(7 * epoch, 7 * epoch + 7).split(passes):  # The last is short.
             for model, optimizer, peers in (
                 (pair.model, pair.optimizer, [rank]),

@@ -86,6 +86,7 @@ class _Averaging(Optimizer):
                 "optimizer.step() or optimizer.synchronize(), while gradients are being reduced. "
                 "Call one of those first."
             )
+        self._reducer.reset()  # An epoch may end with fewer passes than a step takes.
         super().zero_grad(*arguments, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -130,10 +130,10 @@ class Reducer:
                     self._start(slot.group)
             operations.run_all(self._waits.values())
         finally:
-            self._reset()
+            self.reset()
         self.synchronized = True
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._waits = {}
         for slot in self._slots.values():
             slot.passes, slot.started = 0, False
@@ -143,7 +143,7 @@ class Reducer:
         if self._runtime is not runtime.current():
             self._runtime = runtime.current()
             self.synchronized = False
-            self._reset()
+            self.reset()
 
     def _start(self, slots: list[_Slot]) -> None:
         dense = []
