@@ -68,6 +68,8 @@ bench: build configure-release
 	cmake --build --preset release --target coordinator_cpu
 	for hosts in 16 64 128; do build/release/coordinator_cpu $$hosts $$((1024 / hosts)); done
 	python benchmarks/slow_worker.py
+	@scripts/setup.sh horovod
+	python benchmarks/against_horovod.py
 
 # As root, for the network namespaces.
 bench-cluster: build

@@ -6,6 +6,7 @@
 #   setup.sh data     Fashion-MNIST, where apt has it
 #   setup.sh browser  Chromium, for the tests of the report
 #   setup.sh mpi      Open MPI, for the tests under mpirun and the all-reduce benchmark
+#   setup.sh horovod  real Horovod in build/horovod, for the benchmark against it
 #   setup.sh network  the tools for network namespaces
 #   setup.sh cluster  those, Slurm, an ssh server and Ray
 set -euo pipefail
@@ -87,16 +88,29 @@ set_up_browser() {
   fi
 }
 
+# Horovod no longer builds, so this takes conda-forge's last build, with its own Python and PyTorch.
+set_up_horovod() {
+  [[ -x build/horovod/bin/horovodrun ]] && return
+  local conda
+  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "Real Horovod comes from conda-forge. Install micromamba, mamba or conda first." >&2
+    exit 1
+  fi
+  "$conda" create --yes --quiet --prefix "$PWD/build/horovod" --override-channels -c conda-forge \
+    'horovod=0.28.1=cpu_mpi_mpich*' python=3.9 'pytorch=2.1.2=cpu*' 'numpy<2'
+}
+
 case ${1:-} in
   venv) set_up_venv ;;
   cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
   data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
   browser) set_up_browser ;;
   mpi) require_packages openmpi-bin ;;
+  horovod) set_up_horovod ;;
   network) require_packages iproute2 nftables ;;
   cluster)
     require_packages iproute2 nftables munge openssh-client openssh-server slurm-client slurmctld slurmd
     .venv/bin/uv pip install --quiet --python .venv --group cluster
     ;;
-  *) echo "usage: $0 venv|cpp|data|browser|mpi|network|cluster" >&2 && exit 2 ;;
+  *) echo "usage: $0 venv|cpp|data|browser|mpi|horovod|network|cluster" >&2 && exit 2 ;;
 esac
