@@ -55,6 +55,7 @@ void bind_worker(nb::module_& module);
 void bind_transport(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_optimizers(nb::module_& module);
+void bind_lamb(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
 void bind_launch(nb::module_& module);

@@ -172,6 +172,33 @@ def update_in_place(
     count: int,
 ) -> None: ...
 
+class LambRule:
+    def __init__(
+        self,
+        *,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        decoupled: bool,
+        averaged: bool,
+        bias_correction: bool,
+        layerwise: bool,
+    ) -> None: ...
+
+def lamb_in_place(
+    rule: LambRule,
+    *,
+    step: int,
+    scale: float,
+    gradient: int,
+    weights: int,
+    first: int,
+    second: int,
+    count: int,
+) -> None: ...
+
 class Job:
     def __init__(self, worker: Worker, state: CarriedState, options: JobOptions, /) -> None: ...
     def begin_steps(self, options: StepsOptions, /) -> None: ...
