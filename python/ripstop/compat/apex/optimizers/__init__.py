@@ -1,0 +1,7 @@
+"""`apex.optimizers`: Ripstop's kernels on CPUs, and torch's multi-tensor operations elsewhere."""
+
+from ripstop.compat.apex.optimizers.fused_adam import FusedAdam
+from ripstop.compat.apex.optimizers.fused_lamb import FusedLAMB
+from ripstop.compat.apex.optimizers.fused_sgd import FusedSGD
+
+__all__ = ["FusedAdam", "FusedLAMB", "FusedSGD"]
