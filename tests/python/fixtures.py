@@ -4,6 +4,7 @@ import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 pytest.register_assert_rewrite("harness", "launching", "several_hosts")
 # The scripts are written for CPUs. Tests of GPUs name their --devices.
 os.environ["RIPSTOP_DEVICES"] = "cpu"
+# TensorBoard's own switch. Without it, its readers spend seconds importing TensorFlow.
+sys.modules["tensorboard.compat.notf"] = ModuleType("notf")
 sys.path.append(str(Path(__file__).with_name("scripts")))
 
 from harness import Record, Run  # noqa: E402

@@ -1,0 +1,3 @@
+"""`horovod.keras.callbacks`."""
+
+from ripstop.compat.horovod.tensorflow.keras.callbacks import *  # noqa: F403
