@@ -9,7 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from horovod_ranks import Ranks
 from ranks import run_ranks
+import ripstop.compat.horovod.torch as hvd
 from ripstop.compat.apex import amp, parallel
 from ripstop.compat.apex.optimizers import FusedSGD
 from ripstop.compat.apex.parallel import DistributedDataParallel, SyncBatchNorm
@@ -199,6 +201,35 @@ def run_checks(rank):
 @pytest.mark.parametrize("hosts", ["aa", "aaa"])
 def test_ranks_agree_with_one_process(tmp_path, hosts):
     assert run_ranks(tmp_path, hosts, run_checks) == [0] * len(hosts)
+
+
+def train_with_horovod(rank, size):
+    plain = network(0)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        plain(torch.cat([batch(r, step) for r in range(size)])).square().mean().backward()
+        optimizer.step()
+    for level, waits in [("O1", True), ("O2", True), ("O1", False)]:
+        model = network(rank)
+        optimizer = hvd.DistributedOptimizer(FusedSGD(model.parameters(), 0.1))
+        hvd.broadcast_parameters(model.state_dict(), 0)
+        amp.initialize(model, optimizer, opt_level=level, max_loss_scale=1024, verbosity=0)
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        for step in range(3):
+            optimizer.zero_grad()
+            with amp.scale_loss(model(batch(rank, step)).square().mean(), optimizer) as scaled:
+                scaled.backward()
+                if waits:
+                    optimizer.synchronize()
+            with optimizer.skip_synchronize():
+                optimizer.step()
+        assert_close(model.state_dict(), plain.state_dict(), atol=2e-3, rtol=0)
+
+
+def test_amp_with_horovods_optimizer():
+    with Ranks("aa") as ranks:
+        ranks.run(train_with_horovod)
 
 
 def test_use_before_init_process_group():

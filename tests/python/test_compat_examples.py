@@ -2,20 +2,18 @@
 
 import gzip
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness import RIPSTOP, TIME_LIMIT_S
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def launch(tmp_path):
+def example(launch, tmp_path):
     random = np.random.default_rng(0)
     patterns = random.integers(0, 128, (10, 784))
     for split, count in (("train", 1025), ("t10k", 200)):
@@ -25,30 +23,21 @@ def launch(tmp_path):
             content = gzip.compress(bytes(header) + data.astype(np.uint8).tobytes(), 1)
             (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(content)
 
-    def launch(example, *arguments):
-        command = [RIPSTOP, "launch", "-np", "2", sys.executable, EXAMPLES / example, *arguments]
-        result = subprocess.run(
-            [*command, "--data", tmp_path],
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=TIME_LIMIT_S,
-            check=False,
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-        assert float(re.findall(r"test accuracy (\S+)%", result.stdout)[-1]) > 90
-        return result.stdout
+    def example(name, *arguments):
+        run = launch("-np", 2, sys.executable, EXAMPLES / name, *arguments, "--data", tmp_path)
+        assert float(re.findall(r"test accuracy (\S+)%", run.finish().stdout)[-1]) > 90
+        return run.stdout
 
-    return launch
+    return example
 
 
-def test_the_apex_example_learns_and_resumes(launch):
-    arguments = ["apex_ddp.py", "--opt-level", "O2", "--checkpoint", "apex.pt", "--epochs"]
-    first, second = (launch(*arguments, epochs) for epochs in "12")
+def test_the_apex_example_learns_and_resumes(example, tmp_path):
+    arguments = ["apex_ddp.py", "--opt-level", "O2", "--checkpoint", tmp_path / "apex.pt"]
+    first, second = (example(*arguments, "--epochs", epochs) for epochs in "12")
     (before,), (after,) = (re.findall(r"loss (\S+),", output) for output in (first, second))
     assert "epoch 2" in second
     assert float(after) < float(before)
 
 
-def test_the_keras_example_learns(launch):
-    assert launch("horovod_tensorflow.py", "--epochs", "3").count("val_loss") == 3
+def test_the_keras_example_learns(example):
+    assert example("horovod_tensorflow.py", "--epochs", "3").count("val_loss") == 3
