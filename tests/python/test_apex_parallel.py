@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import ripstop.compat.horovod.torch as hvd
 from horovod_ranks import Ranks
 from ranks import run_ranks
-import ripstop.compat.horovod.torch as hvd
 from ripstop.compat.apex import amp, parallel
 from ripstop.compat.apex.optimizers import FusedSGD
 from ripstop.compat.apex.parallel import DistributedDataParallel, SyncBatchNorm

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

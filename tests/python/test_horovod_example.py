@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import torch
-from horovod_ranks import Ranks
 from torch.utils.data import DistributedSampler
 
+from horovod_ranks import Ranks
 from ripstop.compat import aliases
 
 EXAMPLE = Path(__file__).parents[2] / "examples/horovod_torch.py"

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+
 from ripstop.compat.horovod.common import arrays
 from ripstop.compat.horovod.common.basics import HorovodInternalError, ProcessSet
 from ripstop.compat.horovod.common.operations import Kind, synchronize
-
-import tensorflow as tf
 
 _Arrays = Sequence[np.ndarray[Any, Any]]
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+
 from ripstop.compat.horovod.common import basics
 from ripstop.compat.horovod.common.basics import Average, ProcessSet, Sum, global_process_set
 from ripstop.compat.horovod.common.operations import reduction
-
-import tensorflow as tf
 from ripstop.compat.horovod.tensorflow import differentiable
 from ripstop.compat.horovod.tensorflow.compression import Compression, Compressor
 from ripstop.compat.notices import no_effect

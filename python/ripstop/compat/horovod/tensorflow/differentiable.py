@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from ripstop.compat.horovod.common.basics import Average, Max, Min, ProcessSet, Product, Sum, rank
 from ripstop.compat.horovod.common.operations import Kind
-
-import tensorflow as tf
 from ripstop.compat.horovod.tensorflow.bridge import Operation
 
 _Tensors = Sequence[tf.Tensor]

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import tensorflow as tf
+
 from ripstop.compat.horovod.common import objects
 from ripstop.compat.horovod.common.basics import ProcessSet, global_process_set
-
-import tensorflow as tf
 from ripstop.compat.horovod.tensorflow import differentiable
 from ripstop.compat.horovod.tensorflow.collectives import as_tensor, on_host
 from ripstop.errors import UsageError

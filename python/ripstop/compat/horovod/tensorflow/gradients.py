@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ripstop.compat.horovod.common.basics import Average, ProcessSet
-
 import tensorflow as tf
+
+from ripstop.compat.horovod.common.basics import Average, ProcessSet
 from ripstop.compat.horovod.tensorflow.collectives import grouped_allreduce, on_host
 from ripstop.compat.horovod.tensorflow.compression import Compressor
 from ripstop.compat.notices import no_effect

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ripstop.compat.horovod.common.basics import Adasum, Average, ProcessSet, global_process_set
-
 import tensorflow as tf
+
+from ripstop.compat.horovod.common.basics import Adasum, Average, ProcessSet, global_process_set
 from ripstop.compat.horovod.tensorflow import keras_optimizer
 from ripstop.compat.horovod.tensorflow.compression import Compression, Compressor
 from ripstop.compat.horovod.tensorflow.gradients import (

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ripstop.compat.horovod.common.basics import Average, ProcessSet, global_process_set
-
 import tensorflow as tf
+
+from ripstop.compat.horovod.common.basics import Average, ProcessSet, global_process_set
 from ripstop.compat.horovod.tensorflow.compression import Compression, Compressor
 from ripstop.compat.horovod.tensorflow.gradients import Exchange, note_tuning
 from ripstop.errors import UsageError

@@ -1,7 +1,6 @@
 """`horovod.tensorflow.keras`, for Keras 3 on TensorFlow."""
 
 from ripstop.compat.horovod.common.basics import *  # noqa: F403
-
 from ripstop.compat.horovod.tensorflow.compression import Compression as Compression
 from ripstop.compat.horovod.tensorflow.functions import allgather_object as allgather_object
 from ripstop.compat.horovod.tensorflow.functions import (

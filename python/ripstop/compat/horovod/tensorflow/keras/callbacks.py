@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 import numpy as np
+
 from ripstop.compat.horovod.common.basics import ProcessSet, global_process_set, rank, size
 from ripstop.compat.horovod.common.objects import allgather_object
-
 from ripstop.compat.horovod.tensorflow.collectives import on_host
 from ripstop.compat.horovod.tensorflow.functions import broadcast_variables
 from ripstop.compat.horovod.tensorflow.keras_optimizer import exchange_before_loss_scaling

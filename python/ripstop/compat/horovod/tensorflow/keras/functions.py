@@ -5,9 +5,9 @@ from os import PathLike
 from typing import Any
 
 import keras
-from ripstop.compat.horovod.common.basics import Average, ProcessSet, global_process_set
-
 import tensorflow as tf
+
+from ripstop.compat.horovod.common.basics import Average, ProcessSet, global_process_set
 from ripstop.compat.horovod.tensorflow import collectives, keras_optimizer
 from ripstop.compat.horovod.tensorflow import optimizer as wrappers
 from ripstop.compat.horovod.tensorflow.compression import Compression, Compressor
