@@ -224,6 +224,10 @@ std::string Peer::label() const {
   return name.empty() ? connection_->where : fmt::format("{} ({})", name, connection_->where);
 }
 
+void Peer::give_up_after(std::chrono::milliseconds time) {
+  ripstop::give_up_after(connection_->channel.socket(), time);
+}
+
 std::string Peer::local_ip() const {
   return local_address(connection_->channel.socket()).ip;
 }

@@ -49,6 +49,9 @@ class Peer {
 
   void set_hooks(Hooks hooks);
   void send(std::string message, const Attachments& attachments = {});
+  /// Ends the connection if its host vanishes for this long. A suspended process is still there,
+  /// for as long as its buffers take what is sent.
+  void give_up_after(std::chrono::milliseconds time);
 
   /// Since anything came from it, or else since the connection was begun.
   [[nodiscard]] std::chrono::milliseconds silence() const;

@@ -46,6 +46,10 @@ void ElasticSupervisor::failed(WorkerId worker, const Failure& failure) {
   const bool is_news = failure.traceback.empty() || tracebacks_.insert(failure.traceback).second;
   say(is_news || policy_.verbose ? failure.report() : failure.summary + " in the same way.");
   const Seat seat = roster_.at(worker);
+  // A host that vanishes closes no connection, so the other members may not know.
+  if (is_member(seat) && failure.kind == Failure::Kind::kKilled) {
+    rendezvous_.tell_seated(Alarm{failure.summary + "."});
+  }
   if (is_member(seat) || generations_ == 0) unrecovered_ = unrecovered_.value_or(failure.status);
   if (failure.kind != Failure::Kind::kOwn && !seat.joined) {
     roster_.count_false_start(worker, failure.kind == Failure::Kind::kKilled);
@@ -63,6 +67,7 @@ void ElasticSupervisor::synced(WorkerId worker) {
 
 void ElasticSupervisor::forget(WorkerId worker) {
   roster_.erase(worker);
+  slots_.erase(worker);
   rendezvous_.remove(worker);
 }
 
@@ -124,8 +129,9 @@ void ElasticSupervisor::allot() {
   for (const auto& [link, node] : nodes_) {  // Oldest first.
     const std::uint32_t slots = policy_.discovers ? offered_[node.name] : node.slots;
     const std::uint32_t target = std::min(slots, room);
-    room -= target;
-    if (target != roster_.hosts().at(link).target) roster_.set_target(link, target);
+    const Quota& quota = roster_.hosts().at(link);
+    if (target != quota.target) roster_.set_target(link, target);
+    room -= target - std::min(target, quota.retired);
   }
   begun_ |= roster_.target() >= policy_.first_workers;
 }
@@ -133,7 +139,8 @@ void ElasticSupervisor::allot() {
 void ElasticSupervisor::staff() {
   const std::vector<WorkerId> spawned = roster_.staff();
   if (spawned.empty()) return;
-  // Their places hold only until the next generation gives them others.
+  for (const WorkerId worker : spawned) take_slot(worker);
+  // Their ranks hold only until the next generation gives them others.
   std::vector<WorkerId> workers;
   for (const auto& [worker, seat] : roster_.seats()) workers.push_back(worker);
   for (const Place& place : rank(workers)) {
@@ -146,6 +153,15 @@ void ElasticSupervisor::staff() {
                                     .master_ip = first.ip,
                                     .master_port = first.master_port});
   }
+}
+
+void ElasticSupervisor::take_slot(WorkerId worker) {
+  std::set<std::uint32_t> taken;
+  for (const WorkerId other : roster_.on(roster_.at(worker).host)) {
+    if (slots_.contains(other)) taken.insert(slots_.at(other));
+  }
+  std::uint32_t& slot = slots_[worker];
+  while (taken.contains(slot)) ++slot;
 }
 
 void ElasticSupervisor::send_away() {
@@ -224,8 +240,12 @@ std::vector<Place> ElasticSupervisor::rank(std::vector<WorkerId>& workers) {
     return std::tuple(!with_state.contains(seat.host), index, seat.host, !has_state(seat), worker);
   });
   std::vector<std::string> hosts;
-  for (const WorkerId worker : workers) hosts.push_back(std::to_string(roster_.at(worker).host));
-  return places_on(hosts);
+  std::vector<std::uint32_t> slots;
+  for (const WorkerId worker : workers) {
+    hosts.push_back(std::to_string(roster_.at(worker).host));
+    slots.push_back(slots_.at(worker));
+  }
+  return places_on(hosts, slots);
 }
 
 std::size_t ElasticSupervisor::count(bool (*matches)(const Seat&)) const {

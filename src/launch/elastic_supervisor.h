@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <vector>
 
@@ -36,6 +37,7 @@ class ElasticSupervisor : public Supervisor {
   void forget(WorkerId worker);
   void allot();
   void staff();
+  void take_slot(WorkerId worker);
   void evict(Millis elapsed);
   void send_away();
   void await_workers(std::size_t present, Millis elapsed);
@@ -46,6 +48,8 @@ class ElasticSupervisor : public Supervisor {
   Effects effects_;
   Roster roster_{effects_, 0};
   Slots offered_;
+  /// A worker's local rank never changes, since it has chosen its GPU by that.
+  std::map<WorkerId, std::uint32_t> slots_;
   std::uint32_t generations_ = 0;
   bool begun_ = false;
   bool had_state_ = false;

@@ -100,15 +100,21 @@ void FixedSupervisor::stop_all() {
   }
 }
 
-void FixedSupervisor::wrap_up() {
+void FixedSupervisor::report_failures() {
   const std::vector<Failure> failures = std::exchange(failures_, {});
-  if (!failures.empty()) {
-    const Failure& cause = first_cause(failures);
-    for (const Failure& other : failures) {
-      if (policy_.verbose && &other != &cause) say(other.report());
-    }
-    say(cause.report());
-    if (restarts_ == policy_.max_restarts) return conclude(cause.status);
+  if (failures.empty()) return;
+  const Failure& cause = first_cause(failures);
+  for (const Failure& other : failures) {
+    if (policy_.verbose && &other != &cause) say(other.report());
+  }
+  say(cause.report());
+}
+
+void FixedSupervisor::wrap_up() {
+  if (!failures_.empty()) {
+    const int status = first_cause(failures_).status;
+    report_failures();
+    if (restarts_ == policy_.max_restarts) return conclude(status);
     say(fmt::format("starting all ranks again: restart {} of {}.", ++restarts_,
                     policy_.max_restarts));
   }

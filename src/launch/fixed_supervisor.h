@@ -22,6 +22,7 @@ class FixedSupervisor : public Supervisor {
   std::string admit(LinkId link, const Enlist& node) override;
   void finished(WorkerId worker) override;
   void failed(WorkerId worker, const Failure& failure) override;
+  void report_failures() override;
   void review(Millis elapsed) override;
 
   void enter(Phase phase);

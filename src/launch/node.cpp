@@ -43,6 +43,8 @@ void Node::call() {
                 Peer::Hooks{.receive = [this](const std::string& frame,
                                               const Attachments& /*none*/) { receive(frame); },
                             .lost = [this](const Peer::Loss& loss) { lose(loss); }});
+  // Relayed output may rightly wait for long, as behind a pager.
+  if (!settings_.relays) peer_->give_up_after(policy_.evict_after);
   send(Enlist{.name = settings_.name,
               .slots = settings_.slots,
               .index = settings_.index,

@@ -4,7 +4,8 @@
 
 namespace ripstop::launch {
 
-std::vector<Place> places_on(std::span<const std::string> hosts) {
+std::vector<Place> places_on(std::span<const std::string> hosts,
+                             std::span<const std::uint32_t> slots) {
   std::map<std::string, std::uint32_t> host_ranks;
   std::map<std::uint32_t, std::uint32_t> local_sizes;  // By host rank.
   std::map<std::uint32_t, std::uint32_t> cross_sizes;  // By local rank.
@@ -13,6 +14,7 @@ std::vector<Place> places_on(std::span<const std::string> hosts) {
     Place place{.rank = static_cast<std::uint32_t>(places.size())};
     place.host_rank = host_ranks.try_emplace(host, host_ranks.size()).first->second;
     place.local_rank = local_sizes[place.host_rank]++;
+    if (!slots.empty()) place.local_rank = slots[place.rank];
     place.cross_rank = cross_sizes[place.local_rank]++;
     places.push_back(place);
   }

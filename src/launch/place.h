@@ -19,7 +19,9 @@ struct Place {
   std::uint32_t hosts = 1;
 };
 
-/// The places of all ranks, given the host of each.
-std::vector<Place> places_on(std::span<const std::string> hosts);
+/// The places of all ranks, given the host of each. Without `slots`, which are the local ranks,
+/// each host's ranks are counted.
+std::vector<Place> places_on(std::span<const std::string> hosts,
+                             std::span<const std::uint32_t> slots = {});
 
 }  // namespace ripstop::launch

@@ -59,6 +59,10 @@ void Supervisor::hear(const Raised& raised) {
     judge(raised.worker, failure);
   } else if (policy_.verbose) {
     say(failure.report());
+  } else if (interrupted_ && failure.kind == Failure::Kind::kOwn &&
+             failure.traceback.find("\nKeyboardInterrupt") == std::string::npos &&
+             !std::exchange(has_shown_failure_, true)) {
+    say(failure.report());  // As when a signal handler cannot save the work.
   }
   stop(raised.worker, 0, policy_.grace);  // Threads and exit handlers can hold it for ever.
 }
@@ -92,7 +96,6 @@ void Supervisor::drop_node(LinkId link, const std::string& how) {
     if (!is_there(item) || item.second.signal != 0) continue;
     const std::string summary =
         fmt::format("rank {} was lost with {}, {}", item.second.rank, nodes_.at(link).name, how);
-    rendezvous_.tell_seated(Alarm{summary + "."});
     judge(item.first, {Failure::Kind::kKilled, summary});
   }
   std::erase_if(processes_, is_there);
@@ -129,7 +132,10 @@ void Supervisor::interrupt(int signal) {
     return;
   }
   const bool again = std::exchange(interrupted_, true);
-  if (!status_) say(fmt::format("stopped by {}.", signal_name(signal)));
+  if (!status_) {
+    report_failures();
+    say(fmt::format("stopped by {}.", signal_name(signal)));
+  }
   status_ = status_.value_or(128 + signal);
   for (const auto& [worker, process] : processes_) {
     stop(worker, again && signal == SIGINT ? SIGKILL : signal, policy_.shutdown_grace);
@@ -139,6 +145,7 @@ void Supervisor::interrupt(int signal) {
 
 void Supervisor::fail(const std::string& reason, int status) {
   if (status_) return;
+  report_failures();
   say(reason);
   conclude(status);
 }

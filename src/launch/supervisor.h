@@ -90,6 +90,8 @@ class Supervisor {
   virtual void finished(WorkerId worker) = 0;
   virtual void failed(WorkerId worker, const Failure& failure) = 0;
   virtual void synced(WorkerId /*worker*/) {}
+  /// Says what has been held back in the search for a first cause.
+  virtual void report_failures() {}
   /// Follows every event, until the job's status is decided.
   virtual void review(Millis elapsed) = 0;
 
@@ -119,6 +121,7 @@ class Supervisor {
 
   std::optional<int> status_;
   bool interrupted_ = false;
+  bool has_shown_failure_ = false;  ///< Since the interruption.
   bool ended_ = false;
 };
 

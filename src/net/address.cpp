@@ -204,6 +204,11 @@ bool nobody_listens(const Fd& socket, int error) {
   return error == ECONNREFUSED && ::recvmsg(socket.get(), &icmp, MSG_ERRQUEUE | MSG_DONTWAIT) < 0;
 }
 
+void give_up_after(const Fd& socket, std::chrono::milliseconds time) {
+  const auto limit = static_cast<int>(std::min<std::int64_t>(time.count(), INT32_MAX));
+  ::setsockopt(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, sizeof limit);
+}
+
 Address local_address(const Fd& socket) {
   return address_by(&::getsockname, socket);
 }

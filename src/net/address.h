@@ -1,6 +1,7 @@
 // IP addresses and TCP sockets. No socket here blocks, or passes to another program.
 #pragma once
 
+#include <chrono>
 #include <compare>
 #include <cstdint>
 #include <string>
@@ -51,6 +52,9 @@ Dial dial(const Address& address);
 /// Whether `error` on this socket proves that the host is there and that nothing listens on the
 /// port. A firewall's ICMP message gives the same errno, but proves nothing.
 bool nobody_listens(const Fd& socket, int error);
+
+/// Fails the connection once the other host's kernel has acknowledged nothing for this long.
+void give_up_after(const Fd& socket, std::chrono::milliseconds time);
 
 /// These two are empty if the socket has no such address.
 Address local_address(const Fd& socket);

@@ -254,3 +254,19 @@ def test_an_elastic_script_goes_on_when_a_host_vanishes(network, ssh, launch):
     run.wait_until(lambda: run.process.poll() is not None)
     network.heal()  # Only now can that host hear that the job is gone.
     assert run.finish().reports() == [{"size": 1, "has_trained": True}]
+
+
+def test_a_node_stops_its_ranks_when_the_first_node_vanishes(network, launch):
+    script = launch.script('tell(f"up-{rank}"); time.sleep(300)')
+    flags = ["--nnodes", 2, "--master-addr", network.address(1), "--evict-after", 2]
+    nodes = [
+        launch.start(
+            *network.prefix(rank + 1), RIPSTOP, "launch", *flags, "--node-rank", rank, script
+        )
+        for rank in range(2)
+    ]
+    nodes[0].wait_for("up-0", "up-1")
+    network.cut([1], [2])
+    nodes[0].wait_until(lambda: nodes[0].process.poll() is not None)
+    assert "has lost the launcher" in nodes[1].finish(1).stderr
+    assert "fallen silent" in nodes[0].finish(1).stderr

@@ -51,7 +51,7 @@ class Scene {
   std::vector<std::string> said;
   std::map<WorkerId, Start> started;
   std::map<WorkerId, int> signals;
-  std::map<WorkerId, std::uint32_t> ranks;
+  std::map<WorkerId, std::uint32_t> ranks, local_ranks;
   std::set<WorkerId> told_of_change, alarmed, unwanted;
 
  private:
@@ -59,7 +59,10 @@ class Scene {
     const auto worker = static_cast<WorkerId>(link - 100);
     std::visit(Overloaded{[&](const Start& order) { started[order.worker] = order; },
                           [&](const Signal& order) { signals[order.worker] = order.number; },
-                          [&](const Seated& seated) { ranks[worker] = seated.place.rank; },
+                          [&](const Seated& seated) {
+                            ranks[worker] = seated.place.rank;
+                            local_ranks[worker] = seated.place.local_rank;
+                          },
                           [&](const Changed&) { told_of_change.insert(worker); },
                           [&](const Alarm&) { alarmed.insert(worker); },
                           [&](const Unwanted&) { unwanted.insert(worker); }, [](const auto&) {}},
@@ -92,6 +95,14 @@ TEST(Launch, AKillThatIsReportedLateIsStillTheCause) {
   scene.hear(Exited{.worker = 1, .status = 1});
   EXPECT_THAT(scene.said, ElementsAre("rank 1 was killed by SIGKILL."));
   EXPECT_EQ(scene.supervisor->status(), 128 + SIGKILL);
+}
+
+TEST(Launch, ASignalWhileRanksStopDoesNotHideTheCause) {
+  Scene scene({});
+  scene.enlist(1, 2);
+  scene.hear(Raised{1, "ValueError"});
+  scene.supervisor->interrupt(SIGINT);
+  EXPECT_THAT(scene.said, ElementsAre("rank 0 failed:\nValueError", "stopped by SIGINT."));
 }
 
 TEST(Launch, AProcessThatCannotDieDoesNotHoldTheJob) {
@@ -147,6 +158,27 @@ TEST(Launch, MembersTrainOnUntilANewcomerWaitsAndOneWithTheStateIsRankZero) {
   EXPECT_EQ(scene.ranks.at(3), 1);
 }
 
+TEST(Launch, SurvivorsKeepTheirLocalRanksAndANewcomerTakesTheFreeOne) {
+  Scene scene({.elastic = true, .first_workers = 3});
+  scene.enlist(1, 3);
+  for (const WorkerId worker : {1U, 2U, 3U}) scene.arrive(worker);
+  for (const WorkerId worker : {1U, 2U, 3U}) scene.sync(worker);
+  scene.hear(Exited{.worker = 2, .signal = SIGKILL});
+  EXPECT_EQ(scene.started.at(4).place.local_rank, 1);
+  for (const WorkerId worker : {4U, 1U, 3U}) scene.arrive(worker);
+  EXPECT_EQ(scene.ranks.at(3), 1);
+  EXPECT_THAT(scene.local_ranks, ElementsAre(Pair(1, 0), Pair(2, 1), Pair(3, 2), Pair(4, 1)));
+}
+
+TEST(Launch, ASpareHostMakesUpForARetiredSlot) {
+  Scene scene({.elastic = true, .first_workers = 2, .min_workers = 2, .max_workers = 2});
+  begin_elastic(scene);
+  scene.enlist(3, 1);
+  EXPECT_EQ(scene.started.size(), 2);
+  scene.hear(Exited{.worker = 1, .status = 1});
+  EXPECT_EQ(scene.started.size(), 3);
+}
+
 TEST(Launch, TheLastWorkersWithTheStateStayUntilTheyHaveHandedItOver) {
   Scene scene({.elastic = true, .discovers = true, .first_workers = 2});
   begin_elastic(scene);
@@ -165,8 +197,9 @@ TEST(Launch, TheLastWorkersWithTheStateStayUntilTheyHaveHandedItOver) {
 TEST(Launch, SurvivorsHearOfAVanishedHostAndWaitOnlySoLongForAnother) {
   Scene scene({.elastic = true, .discovers = true, .first_workers = 2, .min_workers = 2});
   begin_elastic(scene);
-  scene.fall_silent(2);
   scene.fall_silent(102);
+  scene.pass(kTick);
+  scene.fall_silent(2);
   scene.pass(Millis(30'100));
   EXPECT_TRUE(scene.alarmed.contains(1));
   scene.arrive(1);

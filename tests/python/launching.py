@@ -9,7 +9,10 @@ import textwrap
 from harness import RIPSTOP, Record, Run
 
 # Runs the last argument here, as sshd would there. `ssh -G` gets no answer.
-FAKE_SSH = 'sh -c \'[ "$1" = -G ] && exit; for last; do :; done; exec sh -c "$last"\' ssh'
+FAKE_SSH = (
+    'sh -c \'[ "$1" = -G ] && exit; echo "$@" > "$TEST_SHARED/ssh-arguments"; '
+    'for last; do :; done; exec sh -c "$last"\' ssh'
+)
 
 PRELUDE = """\
 import json, os, signal, subprocess, sys, time

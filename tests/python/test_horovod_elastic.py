@@ -250,11 +250,44 @@ def test_each_epoch_has_its_own_order_and_begins_anew(monkeypatch):
     sampler.load_state_dict(sampler.state_dict())
     sampler.set_epoch(0)
     assert list(sampler) == first[8:]
+    sampler.record_batch(1, 8)
     sampler.set_epoch(0)
     assert list(sampler) == first
     sampler.set_epoch(1)
     assert list(sampler) != first
     assert sorted(sampler) == list(ElasticSampler(range(20), shuffle=False)) == list(range(20))
+
+
+def test_a_peek_at_the_loader_loses_no_progress(monkeypatch):
+    monkeypatch.setattr(basics, "rank", lambda: 0)
+    monkeypatch.setattr(basics, "size", lambda: 1)
+    sampler = ElasticSampler(range(20))
+    loader = DataLoader(range(20), 2, sampler=sampler)
+    sampler.load_state_dict({"epoch": 3, "processed_num": 4})
+    next(iter(loader))
+    sampler.set_epoch(3)
+    for index, _ in enumerate(loader):
+        next(iter(loader))
+        sampler.record_batch(index, 2)
+        assert sampler.processed_num == 6 + 2 * index
+
+
+def test_run_takes_hosts_and_elastic_keywords(monkeypatch, tmp_path):
+    def work():
+        from horovod.common import basics
+
+        basics.init()
+        return (
+            basics.local_rank(),
+            basics.cross_rank(),
+            basics.cross_size(),
+            basics.is_homogeneous(),
+        )
+
+    monkeypatch.chdir(tmp_path)
+    results = horovod.run(work, num_proc=3, hosts="localhost:2,127.0.0.1:1")
+    assert results == [(0, 0, 2, False), (1, 0, 1, False), (0, 1, 2, False)]
+    assert horovod.run(work, min_np=2) == [(0, 0, 1, True), (1, 0, 1, True)]
 
 
 def test_run_returns_each_ranks_result_or_raises_the_first_traceback():

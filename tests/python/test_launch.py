@@ -21,7 +21,7 @@ def test_ranks_fill_the_hosts_in_order_and_get_both_launchers_variables(launch):
     (hostfile := launch.folder / "hosts").write_text(
         "localhost slots=2\r\nnode-b slots=4\r\nnode-c\r\n", "utf-16"
     )
-    flags = ["-np", 3, "--hostfile", hostfile, "--network-interface", "lo"]
+    flags = ["-np", 3, "--hostfile", hostfile, "-p", 2222, "--network-interface", "lo"]
     flags += ["--fusion-threshold-mb", 2, "--timeline-filename", "trace.json", "--no-stall-check"]
     run = launch(*flags, "python", launch.script(SHOW_VARIABLES), RIPSTOP_SSH=FAKE_SSH).finish()
     ranks = run.reports()
@@ -39,7 +39,18 @@ def test_ranks_fill_the_hosts_in_order_and_get_both_launchers_variables(launch):
     assert column(ranks, "HOROVOD_FUSION_THRESHOLD") == [2 * 2**20] * 3
     assert column(ranks, "HOROVOD_STALL_CHECK_DISABLE") == [1] * 3
     assert ranks[2]["HOROVOD_TIMELINE"] == str(run.scratch / "trace.json")
+    assert "-p 2222 " in (launch.folder / "ssh-arguments").read_text()
     assert run.stderr == ""
+
+
+def test_torchruns_variables_give_way_to_what_is_typed(launch):
+    script = launch.script(SHOW_VARIABLES)
+    pod = {"PET_NPROC_PER_NODE": "3", "PET_NNODES": "2", "PET_NODE_RANK": "1"}
+    assert column(launch("-np", 2, script, **pod).finish().reports(), "RANK") == [0, 1]
+    assert column(launch("--standalone", script, **pod).finish().reports(), "RANK") == [0, 1, 2]
+    run = launch("--rdzv-endpoint", "localhost:29511", "--verbose", script).finish()
+    assert column(run.reports(), "MASTER_PORT") == [29511]
+    assert "starting rank 0 of 1" in run.stderr
 
 
 @pytest.mark.parametrize("form", ["python", "script", "module", "program"])
@@ -167,6 +178,14 @@ def test_signals_reach_every_rank_and_sigterm_restarts_none(launch, where):
     assert run.stderr == "ripstop: stopped by SIGTERM.\n"
 
 
+def test_a_signal_handler_that_fails_is_shown_once(launch):
+    script = launch.script(f"signal.signal(signal.SIGTERM, lambda *_: open('/no/such'))\n{SLEEP}")
+    run = launch("-np", 2, script)
+    run.wait_for("up-0", "up-1")
+    run.process.terminate()
+    assert run.finish(143).stderr.count("FileNotFoundError") == 1
+
+
 def test_a_second_ctrl_c_kills_at_once(launch):
     script = launch.script(f"signal.signal(signal.SIGINT, lambda *_: tell('asked'))\n{SLEEP}")
     run = launch("--shutdown-timeout", 1000, script)
@@ -225,9 +244,10 @@ def test_hosts_that_do_not_come_are_an_error(launch):
 
 
 def test_an_option_without_effect_says_so_once(launch):
-    run = launch("-np", 2, "--mpi", "--autotune", "--mpi", "--monitor_interval", 5, "true").finish()
+    run = launch("-np", 2, "--mpi", "--gloo", "--mpi", "--monitor_interval", 5, "true").finish()
     flags = re.findall(r"ripstop: (\S+) has no effect", run.stderr)
-    assert flags == ["--mpi", "--autotune", "--monitor-interval"]
+    assert flags == ["--mpi", "--gloo", "--monitor-interval"]
+    assert "--max-np has no effect" in launch("-np", 1, "--max-np", 2, "true").finish().stderr
     assert "[X] PyTorch" in launch("--check-build").finish().stdout
 
 

@@ -60,7 +60,9 @@ def test_a_horovod_script_runs_alone_even_in_a_batch_job(launch):
 def test_a_horovod_script_runs_under_mpirun(launch):
     assert shutil.which("mpirun"), "scripts/setup.sh mpi installs it"
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", 2]
-    run = launch.start(*mpirun, *COMPAT, launch.script(HOROVOD), OMPI_MCA_oob_tcp_if_include="lo")
+    pod = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    script = launch.script(HOROVOD)
+    run = launch.start(*mpirun, *COMPAT, script, OMPI_MCA_oob_tcp_if_include="lo", **pod)
     assert_one_job(run.finish().reports(), 2)
 
 

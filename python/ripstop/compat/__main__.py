@@ -33,7 +33,7 @@ def main() -> None:
 
         compat.install()
         randomness.seed_process(0)  # As `ripstop run` does, for the same weights.
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    runpy.run_path(str(Path(sys.argv[0]).absolute()), run_name="__main__")
 
 
 if __name__ == "__main__":

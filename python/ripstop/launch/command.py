@@ -21,6 +21,7 @@ from ripstop.launch import rendezvous
 from ripstop.launch.discovery import Discovery
 from ripstop.launch.fleet import Fleet
 from ripstop.launch.node import Node
+from ripstop.launch.options import complete
 from ripstop.launchers import meeting, ssh
 from ripstop.run_options import refuse
 
@@ -34,6 +35,7 @@ def launch(options: argparse.Namespace) -> int:
     if options.check_build:
         print(_build_report())
         return 0
+    complete(options)
     node = Node(
         command=_command(options),
         tags=not options.no_tags,
@@ -49,7 +51,7 @@ def launch(options: argparse.Namespace) -> int:
     _set_policy(settings.policy, options)
     _export(options)
     for flag, why in options.without_effect.items():
-        print(f"ripstop: {flag} has no effect here: {why}.", file=sys.stderr)
+        _no_effect(flag, why)
 
     chosen = hosts.chosen(options)
     if chosen or options.host_discovery_script:
@@ -62,14 +64,19 @@ def launch(options: argparse.Namespace) -> int:
         refuse(options, "with -np", "nproc_per_node")
     if node.slots > MAX_SLOTS:
         options.parser.error(f"one host can run at most {MAX_SLOTS} ranks")
+    if options.max_np and options.max_np > node.slots:
+        _no_effect("--max-np", "without a list of hosts, the job has only its first slots")
     if options.standalone or options.nnodes == (1, 1):
-        if options.node_rank:
-            options.parser.error(f"--node-rank {options.node_rank} needs more --nnodes")
+        node = _run_alone(options, node)
         settings.listen = "127.0.0.1:0"
     else:
         node = _meet_other_nodes(settings, options, node)
     settings.node = node.settings()
     return _core.run_launcher(settings, None)
+
+
+def _no_effect(flag: str, why: str) -> None:
+    print(f"ripstop: {flag} has no effect here: {why}.", file=sys.stderr)
 
 
 def _command(options: argparse.Namespace) -> list[str]:
@@ -186,6 +193,27 @@ def _first_slots(chosen: Sequence[hosts.Host], count: int) -> list[hosts.Host]:
     return used
 
 
+def _run_alone(options: argparse.Namespace, node: Node) -> Node:
+    if options.standalone:
+        return node
+    if options.node_rank:
+        options.parser.error(f"--node-rank {options.node_rank} needs more --nnodes")
+    if options.rdzv_endpoint and options.rdzv_backend == "c10d":
+        _no_effect("--rdzv-endpoint", "one node has no other to meet")
+    elif options.rdzv_endpoint:
+        host, port = _endpoint(options)
+        return replace(node, master_address=host, master_port=port or node.master_port)
+    return node
+
+
+def _endpoint(options: argparse.Namespace) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?", options.rdzv_endpoint.strip())
+    if not found or int(found[3] or 0) >= 2**16:
+        options.parser.error(f"--rdzv-endpoint is no HOST:PORT: {options.rdzv_endpoint!r}")
+    assert found is not None
+    return found[1] or found[2], None if found[3] is None else int(found[3])
+
+
 def _meet_other_nodes(
     settings: _core.LaunchSettings, options: argparse.Namespace, node: Node
 ) -> Node:
@@ -195,11 +223,16 @@ def _meet_other_nodes(
     is_static = options.rdzv_backend != "c10d"
     host, port = options.master_addr or "127.0.0.1", options.master_port or _STATIC_PORT
     if options.rdzv_endpoint:
-        found = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::([0-9]+))?", options.rdzv_endpoint.strip())
-        if not found or not 0 < int(found[3] or 1) < 2**16:
-            options.parser.error(f"--rdzv-endpoint is no HOST:PORT: {options.rdzv_endpoint!r}")
-        assert found is not None
-        host, port = found[1] or found[2], found[3] or (port if is_static else _C10D_PORT)
+        host, named_port = _endpoint(options)
+        if named_port == 0:
+            options.parser.error("--rdzv-endpoint needs a port that the other nodes can know")
+        port = named_port or (port if is_static else _C10D_PORT)
+        if options.master_addr:
+            _no_effect("--master-addr", "the nodes meet at --rdzv-endpoint")
+        if options.master_port not in (None, port):
+            _no_effect("--master-port", "the nodes meet at --rdzv-endpoint")
+    if options.node_rank is not None and not is_static:
+        _no_effect("--node-rank", "c10d numbers the nodes as they come")
     index = (options.node_rank or 0) if is_static else None
     if index is not None and index >= settings.policy.max_hosts:
         options.parser.error(f"--node-rank {index} needs more --nnodes")

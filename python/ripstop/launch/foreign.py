@@ -152,7 +152,10 @@ def find() -> Task | None:
     """The innermost launcher decides: each of these can run under the ones after it."""
     variables = os.environ
     host = socket.gethostname()
-    if all(name in variables for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+    # A pod or a batch script may set these for a world of one, and then start mpirun.
+    is_inherited = variables.get("WORLD_SIZE") == "1" and "TORCHELASTIC_RUN_ID" not in variables
+    torchs = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    if not is_inherited and all(name in variables for name in torchs):
         rank, size = _rank_and_size("RANK", "WORLD_SIZE")
         one_host = variables.get("LOCAL_WORLD_SIZE") == str(size)
         return Task(rank, size, variables.get("GROUP_RANK", host), one_host, None)

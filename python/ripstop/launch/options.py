@@ -13,6 +13,8 @@ from ripstop.launchers import gpus
 from ripstop.run_options import seconds, whole
 
 _MOST_RANKS = 2**20
+_DEFAULTS = {"nnodes": (1, 1), "rdzv_id": "none", "role": "default"}
+_OF_LAYOUT = ("nproc_per_node", "nnodes", "node_rank", "rdzv_backend", "rdzv_endpoint")
 
 _ONE_TRANSPORT = "ranks use shared memory within a host, and Gloo between hosts"
 _NO_CYCLE = "operations start as they come, with no cycle to tune"
@@ -82,19 +84,39 @@ def _megabytes(text: str) -> int:
     return round(float(text) * 2**20)
 
 
-def _as_torchrun(group: argparse._ArgumentGroup) -> Callable[..., None]:
-    """torchrun also takes underscores in a flag, and a default from PET_<FLAG>."""
+def _as_torchrun(
+    launch: argparse.ArgumentParser, group: argparse._ArgumentGroup
+) -> Callable[..., None]:
+    """torchrun also takes underscores in a flag, and a value from PET_<FLAG>."""
+    inheritable: list[str] = []
+    launch.set_defaults(inheritable=inheritable)
 
-    def add(flag: str, *others: str, default: Any = None, **settings: Any) -> None:
+    def add(flag: str, *others: str, **settings: Any) -> None:
         name = flag[2:].replace("-", "_")
         if "action" not in settings:
-            default = os.environ.get(f"PET_{name.upper()}", default)
-        group.add_argument(flag, *others, default=default, **settings)
+            inheritable.append(name)
+        group.add_argument(flag, *others, **settings)
         if f"--{name}" != flag:
             settings["help"] = argparse.SUPPRESS
             group.add_argument(f"--{name}", default=argparse.SUPPRESS, **settings)
 
     return add
+
+
+def complete(options: argparse.Namespace) -> None:
+    """Fills in torchrun's options from PET_<FLAG>, unless horovodrun's have decided the matter."""
+    ignored: tuple[str, ...] = ()
+    if options.min_np or options.max_np or options.host_discovery_script:
+        ignored = (*_OF_LAYOUT, "max_restarts")
+    elif options.num_proc or options.hosts or options.hostfile:
+        ignored = _OF_LAYOUT
+    for name in options.inheritable:
+        if getattr(options, name) is not None:
+            continue
+        value = _DEFAULTS.get(name)
+        if name not in ignored and (text := os.environ.get(f"PET_{name.upper()}")) is not None:
+            value = getattr(options.parser.parse_args([f"--{name}={text}"]), name)
+        setattr(options, name, value)
 
 
 def add_options(launch: argparse.ArgumentParser) -> None:
@@ -141,20 +163,20 @@ def add_options(launch: argparse.ArgumentParser) -> None:
         flag = f"--stall-check-{name}-time-seconds"
         add(flag, type=whole(0, 10**9), metavar="N", help=f"{text} a stall after this long")
 
-    add = _as_torchrun(launch.add_argument_group("as with torchrun"))
+    add = _as_torchrun(launch, launch.add_argument_group("as with torchrun"))
     add("--nproc-per-node", "--nproc", type=_ranks_here, metavar="N", help="or gpu, cpu or auto")
-    add("--nnodes", type=_node_range, default="1", metavar="N", help="or MIN:MAX")
+    add("--nnodes", type=_node_range, metavar="N", help="or MIN:MAX")
     add("--node-rank", type=whole(0, _MOST_RANKS), metavar="N", help="(default: 0)")
     add("--master-addr", metavar="HOST", help="that of node 0")
     add("--master-port", type=whole(1, 65535), metavar="PORT", help="on that host")
     add("--rdzv-backend", choices=("static", "c10d"), help="c10d needs no --node-rank")
     add("--rdzv-endpoint", metavar="HOST:PORT", help="in place of --master-addr and --master-port")
-    add("--rdzv-id", default="none", metavar="NAME", help="the same on all of a job's nodes")
+    add("--rdzv-id", metavar="NAME", help="the same on all of a job's nodes")
     add("--standalone", action="store_true", help="one node, whatever the other options say")
     add("--max-restarts", type=whole(0, 10**9), metavar="N", help="after a failure")
     add("--shutdown-timeout", **times, help="from a signal until SIGKILL (default: 30)")
     add("--no-python", action="store_true", help="never put Python before the command")
-    add("--role", default="default", metavar="NAME", help="the ranks' ROLE_NAME")
+    add("--role", metavar="NAME", help="the ranks' ROLE_NAME")
     add("--log-dir", "--output-filename", type=Path, metavar="DIR", help="keep each rank's output")
 
     launch.set_defaults(without_effect={})

@@ -41,7 +41,7 @@ def run(
     func: Callable[..., Any],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
-    num_proc: int = 1,
+    num_proc: int | None = None,
     *,
     np: int | None = None,
     executable: str | None = None,
@@ -52,7 +52,10 @@ def run(
     The options are those of `ripstop launch`, by Horovod's names. If the job fails, this raises
     RuntimeError with the first traceback.
     """
-    ranks = whole_number("num_proc", num_proc if np is None else np, least=1)
+    ranks = num_proc if np is None else np
+    if ranks is None:
+        ranks = options.get("min_num_proc") or options.get("min_np") or 1
+    ranks = whole_number("num_proc", ranks, least=1)
     if not callable(func):
         raise UsageError(f"func must be a function, but is {func!r}.")
     line = [sys.executable, "-Pm", "ripstop", "launch", f"--num-proc={ranks}", *_flags(options)]

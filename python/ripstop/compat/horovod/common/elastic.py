@@ -158,7 +158,7 @@ def run(
                 futile_resets += 1
                 state.restore()
             except HostsUpdatedInterrupt:
-                pass
+                futile_resets = 0
             basics.shutdown()
             _init(attempts=1 if link is None else _MOST_INITS)
             is_reset = True

@@ -90,6 +90,7 @@ class ElasticSampler(Sampler[int]):
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Marks the next batch as done. Every rank calls this, with the size of its own batches."""
         batch_size = whole_number("batch_size", batch_size, least=1)
+        self._just_loaded = False
         if self._batches is None:
             processed = self.processed_num + batch_size * self.num_replicas
         else:
@@ -112,15 +113,17 @@ class ElasticSampler(Sampler[int]):
         self._steps = 0
 
     def __iter__(self) -> Iterator[int]:
-        self._just_loaded = False
+        """A script may peek at a batch at any time, so this alone loses no progress."""
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
         rest, ranks = order[self._start :], self.num_replicas
-        self._batches, self._steps = None, 0
-        if (batcher := _batcher(sys._getframe(1))) is not None:
-            if batcher.drop_last:
-                del rest[len(rest) - len(rest) % (ranks * batcher.batch_size) :]
+        batcher = _batcher(sys._getframe(1))
+        if batcher is not None and batcher.drop_last:
+            del rest[len(rest) - len(rest) % (ranks * batcher.batch_size) :]
+        if self.processed_num >= self._start + len(rest):  # The epoch was over.
+            self._steps, self._just_loaded = 0, False
+        if batcher is not None:
             self._batches = batches = _Batches(len(rest), ranks, batcher.batch_size)
             if not batches.is_ragged:
                 return iter(rest[self.rank :: ranks])
