@@ -1,4 +1,4 @@
-"""Train on Fashion-MNIST with DDP and Apex, in a script that knows nothing of Ripstop.
+"""Train on Fashion-MNIST with an ordinary script for DDP and Apex.
 
 ripstop launch -np 2 python examples/apex_ddp.py --opt-level O2 --checkpoint apex.pt
 """

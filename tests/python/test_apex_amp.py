@@ -246,6 +246,47 @@ def test_o2_resumes_from_a_checkpoint_with_no_jump_in_loss(kind, when):
     assert amp.state_dict() == expected_scale
 
 
+def test_o2_takes_the_habits_of_older_scripts():
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+        def to(self, dtype):
+            return Batch(self.x.to(dtype))
+
+    class Model(nn.Linear):
+        def forward(self, batch):
+            return Batch(super().forward(batch.x))
+
+        def _apply(self, fn):
+            return super()._apply(fn)
+
+    model = Model(3, 1)
+    _, optimizer = amp.initialize(model, sgd(model.parameters()), opt_level="O2", loss_scale=1)
+    for _ in range(2):
+        model.weight.data.zero_()
+        output = model(Batch(torch.zeros(3))).x
+        backward(output.sum(), optimizer)
+        optimizer.step()
+        assert (output.dtype, model.weight.any()) == (FLOAT, False)
+    model.weight.data.fill_(1)
+    optimizer.step()
+    assert model.weight.tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("kind", [FusedAdam, FusedLAMB, FusedSGD])
+def test_a_gpu_trains_as_the_cpu_does(kind, level):
+    def losses(device):
+        model = network().to(device)
+        optimizer = kind(model.parameters(), lr=0.01)
+        amp.initialize(model, optimizer, opt_level=level, max_loss_scale=1024)
+        return train(lambda x: model(x.to(device)).cpu(), optimizer, range(10))
+
+    assert_close(losses("cuda"), losses("cpu"), atol=2e-2, rtol=0)
+
+
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_copies_of_a_model_cast_and_use_their_own_weights(level):
     model, _ = prepared(level)

@@ -1,6 +1,7 @@
 """apex.parallel on real ranks, against one process that sees every rank's batch."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -171,6 +172,27 @@ def check_amp(rank, size):
             assert_close(own, nn.utils.parameters_to_vector(plain.parameters()), atol=3e-3, rtol=0)
 
 
+def check_o2_resumes_with_no_jump_in_loss(rank, size):
+    def train(steps, saved=()):
+        model = parallel.convert_syncbn_model(network(len(saved), nn.BatchNorm1d))
+        optimizer = FusedSGD(model.parameters(), 0.1, 0.9)
+        amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
+        parts, losses = (model, optimizer, amp), []
+        for part, state in zip(parts, saved, strict=False):
+            part.load_state_dict(state)
+        wrapped = DistributedDataParallel(model)
+        for step in steps:
+            optimizer.zero_grad()
+            losses.append(wrapped(batch(rank, step)).square().mean())
+            with amp.scale_loss(losses[-1], optimizer) as scaled:
+                scaled.backward()
+            optimizer.step()
+        return losses, copy.deepcopy([part.state_dict() for part in parts])
+
+    _, saved = train(range(6))
+    assert train(range(6, 10), saved)[0] == train(range(10))[0][6:]
+
+
 def check_bad_input(rank, size):
     with pytest.raises(RuntimeError, match=r"rank 0 has weight .*\(2, 3\).* rank 1 .*\(2, 4\)"):
         DistributedDataParallel(nn.Linear(3 + rank, 2))
@@ -206,29 +228,40 @@ def test_ranks_agree_with_one_process(tmp_path, hosts):
 def train_with_horovod(rank, size):
     plain = network(0)
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
-    for step in range(3):
+    for step in (0, 1, 3):
         optimizer.zero_grad()
         plain(torch.cat([batch(r, step) for r in range(size)])).square().mean().backward()
         optimizer.step()
-    for level, waits in [("O1", True), ("O2", True), ("O1", False)]:
+    cases = [("O1", 1, True), ("O2", 1, True), ("O1", 1, False), ("O1", 2, False), ("O2", 2, False)]
+    for level, passes, waits in cases:
         model = network(rank)
-        optimizer = hvd.DistributedOptimizer(FusedSGD(model.parameters(), 0.1))
-        hvd.broadcast_parameters(model.state_dict(), 0)
+        optimizer = hvd.DistributedOptimizer(
+            FusedSGD(model.parameters(), 0.1), op=hvd.Sum, backward_passes_per_step=passes
+        )
         amp.initialize(model, optimizer, opt_level=level, max_loss_scale=1024, verbosity=0)
+        hvd.broadcast_parameters(model.state_dict(), 0)
         hvd.broadcast_optimizer_state(optimizer, 0)
-        for step in range(3):
+        for step in range(4):
             optimizer.zero_grad()
-            with amp.scale_loss(model(batch(rank, step)).square().mean(), optimizer) as scaled:
-                scaled.backward()
-                if waits:
-                    optimizer.synchronize()
-            with optimizer.skip_synchronize():
+            for index, part in enumerate(batch(rank, step).chunk(passes)):
+                loss = model(part).square().mean() / (size * passes)
+                loss = loss * (1e9 if (step, index, rank) == (2, 0, 1) else 1)
+                delay = level == "O2" and index < passes - 1
+                with amp.scale_loss(loss, optimizer, delay_unscale=delay) as scaled:
+                    scaled.backward()
+                    if waits:
+                        optimizer.synchronize()
+            with optimizer.skip_synchronize() if waits else nullcontext():
                 optimizer.step()
         assert_close(model.state_dict(), plain.state_dict(), atol=2e-3, rtol=0)
+    _, optimizer = amp.initialize(plain, FusedSGD(plain.parameters(), 0.1), verbosity=0)
+    with pytest.raises(ValueError, match=r"before amp\.initialize"):
+        hvd.DistributedOptimizer(optimizer)
 
 
-def test_amp_with_horovods_optimizer():
-    with Ranks("aa") as ranks:
+@pytest.mark.parametrize("hosts", ["aa", "aaa"])
+def test_amp_with_horovods_optimizer(hosts):
+    with Ranks(hosts) as ranks:
         ranks.run(train_with_horovod)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import ripstop.compat.horovod.torch as hvd
-from horovod_ranks import on_all_ranks, ranks  # noqa: F401
+from horovod_ranks import Ranks, on_all_ranks, ranks  # noqa: F401
 from ripstop.compat.horovod.common import arrays
 from ripstop.compat.horovod.common.operations import Kind
 
@@ -250,6 +250,36 @@ def test_join_lets_ranks_run_out_of_data(rank, size):
             assert hvd.allreduce(torch.tensor(-5), op=hvd.Max) == -5
         assert hvd.join() == size - 1
         assert hvd.allreduce(torch.ones(1)) == 1
+
+
+@on_all_ranks
+def test_gradients_and_broadcasts_do_without_a_rank_that_has_joined(rank, size):
+    if rank:
+        own = torch.full((rank,), float(rank), requires_grad=True)
+        gathered = hvd.allgather(own)
+        (gradient,) = torch.autograd.grad(gathered, own, gathered.detach())
+        assert_close(gradient, own * (size - 1) / size)
+        (gradient,) = torch.autograd.grad(hvd.allreduce(own[0], op=hvd.Max), own)
+        assert gradient[0] == (size - 1) * (rank == size - 1)
+        assert hvd.broadcast(torch.tensor(rank), 1) == 1
+    hvd.join()
+
+
+@on_all_ranks
+def test_a_script_may_bring_its_own_compressor(rank, size):
+    class Signs:
+        compress = staticmethod(lambda tensor: (tensor.sign(), 10))
+        decompress = staticmethod(lambda tensor, factor: tensor * factor)
+
+    own = torch.full((size,), rank + 2.0)
+    assert hvd.allreduce(own, compression=Signs).tolist() == [10] * size
+    assert hvd.reducescatter(own, compression=Signs).tolist() == [10]
+
+
+def test_operations_need_no_fusion_cache_or_stall_check():
+    variables = {"FUSION_THRESHOLD": "0", "CACHE_CAPACITY": "0", "STALL_CHECK_DISABLE": "1"}
+    with Ranks("aa", **{f"HOROVOD_{name}": value for name, value in variables.items()}) as job:
+        job.run(test_operations_match_by_name_in_any_order)
 
 
 @on_all_ranks

@@ -87,6 +87,11 @@ def test_a_bad_argument_is_a_value_error(alone, tmp_path):
         (lambda: hvd.allreduce(ONES.int(), op=hvd.Adasum), "Adasum is not defined"),
         (lambda: hvd.allreduce(ONES, process_set=hvd.ProcessSet([0])), "not registered"),
         (lambda: hvd.allreduce(ONES.to("meta")), "has no values"),
+        (lambda: hvd.allreduce(ONES, compression="fp16"), "compression must be"),
+        (lambda: hvd.allreduce([1.0], compression=hvd.Compression.fp16), "takes tensors"),
+        (lambda: hvd.remove_process_set([0]), "must be a ProcessSet"),
+        (lambda: optimizer(compression="fp16"), "compression must be"),
+        (lambda: optimizer(gradient_predivide_factor=None), "must be over 0"),
         (lambda: hvd.grouped_allreduce([]), "at least one tensor"),
         (lambda: hvd.grouped_allreduce(ONES), "takes a list"),
         (lambda: hvd.broadcast(ONES, 1, "w"), r"'w': root_rank must be one of \[0\], but is 1"),
@@ -213,8 +218,21 @@ def test_a_rank_that_never_calls_is_reported_and_then_fails_all(tmp_path):
     assert "Rank 0 has waited for over 0.2 s: rank 1 has not submitted" in report.read_text()
 
 
+def reach_two_models_in_turn(rank, size):
+    optimizers = [optimizer(), optimizer()]
+    for each in optimizers[::-1] if rank else optimizers:
+        each.param_groups[0]["params"][0].sum().backward()
+    return failure_of(lambda: [each.synchronize() for each in optimizers])
+
+
+def test_gradients_of_the_same_name_in_another_order_are_an_error():
+    with Ranks("aa", HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1") as job:
+        assert all("optimizer)" in error for error in job.run(reach_two_models_in_turn))
+
+
 def interrupt_a_wait(rank, size):
     if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Ignored in a background job.
         handle = hvd.allreduce_async(ONES, name="late")
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()

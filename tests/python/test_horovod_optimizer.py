@@ -91,6 +91,35 @@ def test_it_is_an_optimizer_of_the_wrapped_class(rank, size):
 
 
 @on_all_ranks
+def test_a_scheduler_from_before_the_wrapping_outlives_a_broadcast(rank, size):
+    inner = sgd(network())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(inner, 0.5)
+    hvd.broadcast_optimizer_state(optimizer := hvd.DistributedOptimizer(inner), 0)
+    with warnings.catch_warnings(action="ignore"):  # It has seen no step.
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.05
+
+
+@on_all_ranks
+def test_setting_the_passes_begins_their_count_anew(rank, size):
+    pair = Pair(backward_passes_per_step=2)
+    loss(pair.model, rank, 0).backward()
+    pair.optimizer.set_backward_passes_per_step(2)
+    for _ in range(2):
+        loss(pair.model, rank, 0).backward()
+    pair.optimizer.step()
+
+
+@on_all_ranks
+def test_a_failed_adasum_step_leaves_the_weights(rank, size):
+    pair = Pair(network(outputs=2 + rank), op=hvd.Adasum)
+    loss(pair.model, rank, 0).backward()
+    with pytest.raises(hvd.HorovodInternalError, match="shape"):
+        pair.optimizer.step()
+    pair.check(atol=0, rtol=0)
+
+
+@on_all_ranks
 def test_gradients_are_reduced_while_backward_runs(rank, size):
     pair = Pair()
     (sum(loss(pair.reference, peer, 0) for peer in range(size)) / size).backward()
@@ -301,3 +330,5 @@ def test_sync_batch_norm_equals_batch_norm_of_all_samples(rank, size):
     assert_close(output, expected[rank])
     assert_close((inputs[rank].grad, hvd.allreduce(shared.weight.grad, op=hvd.Sum)), gradients)
     assert_close(shared.state_dict(), plain.state_dict())
+    untracked = hvd.SyncBatchNorm(3, track_running_stats=False).double().eval()
+    assert_close(untracked(inputs[rank]), expected[rank])

@@ -21,6 +21,9 @@ class SharedBatchNorm(_BatchNorm):
         """Sums a float64 vector over the ranks: once in forward, and once in backward."""
         raise NotImplementedError
 
+    def _shares_statistics(self) -> bool:
+        return self.training
+
     def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim < 2 or input.shape[1] != self.num_features:
             raise UsageError(
@@ -29,7 +32,7 @@ class SharedBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self._ranks() == 1:
+        if not self._shares_statistics() or self._ranks() == 1:
             return super().forward(input)
         self._check_input_dim(input)
         with torch.no_grad():

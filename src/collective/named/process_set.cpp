@@ -210,6 +210,7 @@ class ProcessSet::Impl {
       tasks.push_back({std::move(verdict),
                        own != nullptr ? announced_[own->name][taken[own->name]++].get() : nullptr});
     }
+    stalls_.note_transfer();
     executor_.run(tasks, [this](Task& task) { finish(task); });
     stalls_.note_round(!tasks.empty());
     const std::scoped_lock lock(mutex_);
@@ -251,6 +252,7 @@ class ProcessSet::Impl {
     const std::optional<Driver> driver = driver_;
     lock.unlock();
     forum_.throw_if_failed();
+    if (driver) stalls_.check_transfer(announced_);
     if (driver != Driver::kBackground) interrupt();
   }
 

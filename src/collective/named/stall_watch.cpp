@@ -45,6 +45,7 @@ StallWatch::StallWatch(int own_rank, Seconds report_after, Seconds fail_after, R
 
 void StallWatch::note_round(bool ran_anything) {
   spoken_.reset();
+  transfer_began_.reset();
   if (ran_anything) ran_ = Clock::now();
 }
 
@@ -81,6 +82,15 @@ void StallWatch::check(const Announced& announced, const Negotiation& negotiatio
   reported_ = now;
   report_(fmt::format("Rank {} has waited for over {:g} s: {}.", own_rank_, report_after_.count(),
                       describe(to_report)));
+}
+
+void StallWatch::check_transfer(const Announced& announced) {
+  const auto now = Clock::now();
+  if (!transfer_began_ || announced.empty() || now - *transfer_began_ < report_after_) return;
+  transfer_began_ = now;
+  report_(fmt::format("Rank {} has waited for over {:g} s in a transfer, with {} in flight.",
+                      own_rank_, report_after_.count(),
+                      announced.begin()->second.front()->request.label()));
 }
 
 }  // namespace ripstop::named

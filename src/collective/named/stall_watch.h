@@ -25,10 +25,13 @@ class StallWatch {
   StallWatch(int own_rank, Seconds report_after, Seconds fail_after, Report report);
 
   void note_spoken() { spoken_ = Clock::now(); }
+  void note_transfer() { transfer_began_ = Clock::now(); }
   void note_round(bool ran_anything);
 
   /// Reports what is stalled, unless a lower rank does. Throws JobFailed once it is too late.
   void check(const Announced& announced, const Negotiation& negotiation, const Forum& forum);
+  /// Reports a transfer that is stalled. The transfer has its own time limit.
+  void check_transfer(const Announced& announced);
 
  private:
   int own_rank_;
@@ -36,6 +39,7 @@ class StallWatch {
   Seconds fail_after_;
   Report report_;
   std::optional<Clock::time_point> spoken_;  ///< In the present round.
+  std::optional<Clock::time_point> transfer_began_;
   Clock::time_point ran_;
   Clock::time_point checked_;
   std::optional<Clock::time_point> reported_;

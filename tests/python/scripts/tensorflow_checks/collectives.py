@@ -143,10 +143,13 @@ def check_process_sets_and_join(rank, size):
         if ends.included():
             assert mode(hvd.allreduce)(rank, op=hvd.Sum, process_set=ends) == size - 1
         assert mode(hvd.allreduce)(1, op=hvd.Sum) == size
+        assert mode(lambda: hvd.size_op(ends.process_set_id))() == len(ends.ranks)
     hvd.remove_process_set(ends)
-    for step in range(rank):
-        assert traced(hvd.allreduce)(1.0, op=hvd.Sum) == size - 1 - step
-    assert hvd.join() in range(size)
+    in_a_graph = traced(hvd.join)
+    for join in hvd.join, in_a_graph, in_a_graph:
+        for step in range(rank):
+            assert traced(hvd.allreduce)(1.0, op=hvd.Sum) == size - 1 - step
+        assert join() == size - 1
 
 
 def check_the_tape_and_broadcast_variables(rank, size):

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ripstop.compat.apex.amp.state import _amp_state
 from ripstop.compat.apex.errors import ApexError
@@ -20,12 +20,20 @@ _T = TypeVar("_T")
 casts_disabled = ContextVar("casts_disabled", default=False)
 
 
-def map_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A container is copied only if something in it changes, since a model may write to it."""
+def map_floats(
+    function: Callable[[Tensor], Tensor], value: Any, dtype: torch.dtype | None = None
+) -> Any:
+    """A container is copied only if something in it changes, since a model may write to it.
+
+    With `dtype`, a script's own class of batch is cast by its method `to`.
+    """
     if isinstance(value, Tensor):
         return function(value) if value.is_floating_point() else value
     items = _items(value)
-    mapped = {key: map_floats(function, item) for key, item in items.items()}
+    is_batch = not items and not isinstance(value, nn.Module | Mapping | type)
+    if dtype is not None and is_batch and callable(getattr(value, "to", None)):
+        return value.to(dtype)
+    mapped = {key: map_floats(function, item, dtype) for key, item in items.items()}
     changed = {key: item for key, item in mapped.items() if item is not items[key]}
     if not changed:
         return value
@@ -54,7 +62,7 @@ def _items(value: Any) -> Mapping[Any, Any]:
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    return map_floats(lambda tensor: tensor.to(dtype), value)
+    return map_floats(lambda tensor: tensor.to(dtype), value, dtype)
 
 
 @contextmanager

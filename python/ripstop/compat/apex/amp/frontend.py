@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ripstop.compat import widened
 from ripstop.compat.apex.amp import levels, scaling
 from ripstop.compat.apex.amp.casts import cast_floats
 from ripstop.compat.apex.amp.models import (
@@ -215,3 +216,5 @@ def _save_as_fp32(model: nn.Module, state: dict[str, Any], prefix: str, metadata
     for key, value in state.items():
         if key.startswith(prefix) and not isinstance(value, nn.Parameter):
             state[key] = cast_floats(value, torch.float32)
+            if isinstance(value, Tensor) and state[key] is not value:
+                widened.originals[state[key]] = value

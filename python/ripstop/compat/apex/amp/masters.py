@@ -20,7 +20,6 @@ class Masters:
     def __init__(self, optimizer: Optimizer) -> None:
         self.weight_of: dict[Tensor, Tensor] = {}
         self._optimizer = optimizer
-        self._versions: dict[Tensor, int] = {}  # Of the weights, when they were last written here.
         self._loading: dict[int, Tensor] = {}
         self.adopt()
         optimizer.register_state_dict_post_hook(self._save)
@@ -40,15 +39,14 @@ class Masters:
 
     @torch.no_grad()
     def follow_weights(self) -> None:
+        """Compares values, since writes through `.data` and by collectives leave no other trace."""
         for master, weight in self.weight_of.items():
-            if self._versions.get(master) != weight._version:
-                torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
     @torch.no_grad()
     def write_weights(self) -> None:
         if self.weight_of:
             torch._foreach_copy_(list(self.weight_of.values()), list(self.weight_of))
-        self._versions = {master: weight._version for master, weight in self.weight_of.items()}
 
     def _numbered(self) -> Iterator[tuple[int, Tensor]]:
         groups = self._optimizer.param_groups
@@ -67,4 +65,4 @@ class Masters:
         for number, master in self._numbered():
             if number in self._loading:
                 master.copy_(self._loading[number])
-        self._loading, self._versions = {}, {}
+        self._loading = {}

@@ -26,7 +26,9 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, *, keep_batchnorm_fp32: b
     for module in model.modules():
         kept = keep_batchnorm_fp32 and isinstance(module, _BatchNorm)
         target = torch.float32 if kept else dtype
-        module._apply(functools.partial(cast_floats, dtype=target), recurse=False)
+        # Older models override `_apply` without `recurse`.
+        base: Any = nn.RNNBase if isinstance(module, nn.RNNBase) else nn.Module
+        base._apply(module, functools.partial(cast_floats, dtype=target), recurse=False)
 
 
 def device_type(model: nn.Module) -> str:
@@ -67,7 +69,7 @@ def _casting_class(base: type[nn.Module], casts: Casts) -> type[nn.Module]:
             outputs = super(subclass, self).forward(*args, **kwargs)
         if casts.outputs is not None:
             return cast_floats(outputs, casts.outputs)
-        return map_floats(_widen, outputs)
+        return map_floats(_widen, outputs, None if casts.inputs is None else torch.float32)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_model, (base, casts), self.__getstate__()

@@ -4,7 +4,7 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ripstop.compat.apex.amp.masters import Masters
 from ripstop.compat.apex.amp.scaler import LossScaler
 from ripstop.compat.apex.errors import ApexError
+from ripstop.compat.horovod.torch.optimizer import Distributed
 
 
 class Scaling:
@@ -40,12 +41,6 @@ class Scaling:
 
     def _weight_of(self) -> dict[Tensor, Tensor]:
         return self.masters.weight_of if self.masters else {}
-
-    def _await_gradients(self) -> None:
-        """Horovod's optimizer goes on reducing them after backward, unless the script waits."""
-        reducer = getattr(self._optimizer, "_reducer", None)
-        if getattr(reducer, "in_flight", False):
-            cast(Any, self._optimizer).synchronize()
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.scaler:  # The script's last pass had delay_unscale.
@@ -106,8 +101,10 @@ def unscale(scalings: Sequence[Scaling], scaler: LossScaler) -> bool:
     """After a backward pass. Returns whether it overflowed, which a fixed scale never asks."""
     in_place: dict[Tensor, None] = {}
     for_masters: dict[Tensor, Tensor] = {}
+    horovods = [each._optimizer for each in scalings if isinstance(each._optimizer, Distributed)]
+    for optimizer in horovods:
+        optimizer._finish_backward()
     for scaling in scalings:
-        scaling._await_gradients()
         parameters, weight_of = scaling.parameters(), scaling._weight_of()
         for parameter in parameters:
             gradient = weight_of.get(parameter, parameter).grad
@@ -121,6 +118,8 @@ def unscale(scalings: Sequence[Scaling], scaler: LossScaler) -> bool:
     for master, gradient in for_masters.items():
         master.grad = gradient if master.grad is None else master.grad.add_(gradient)
     overflowed = scaler.dynamic and any(flags)
+    for optimizer in horovods if scaler.dynamic else ():
+        overflowed = optimizer._overflowed_anywhere(overflowed)
     scaler.update(overflowed)
     for scaling in scalings:
         scaling.scaler, scaling._scale = None, 1.0

@@ -31,7 +31,10 @@ def submit(
     process_set: ProcessSet = global_process_set,
     **options: Any,
 ) -> int:
-    """As `operations.submit`. The result is a list of new arrays, and an all-to-all's splits."""
+    """As `operations.submit`. The result is a list of new arrays, and an all-to-all's splits.
+
+    That of a join is the last rank.
+    """
     inputs = [np.require(array, requirements="CA") for array in arrays]
     same_shape = kind in (Kind.ALLREDUCE, Kind.BROADCAST)
     outputs = [np.empty_like(array) for array in inputs] if same_shape else inputs
@@ -43,6 +46,8 @@ def submit(
     def finish(operation: _core.Operation) -> list[NDArray[Any]]:
         if same_shape:
             return outputs
+        if kind is Kind.JOIN:
+            return [np.array(operation.last_rank, np.int32)]
         results = [
             data.view(array.dtype).reshape(shape)
             for array, (data, shape) in zip(inputs, operation.results(), strict=True)

@@ -127,6 +127,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 def remove_process_set(process_set: ProcessSet) -> bool:
     """All ranks must call this. Returns False for the global set and for one that is not there."""
     active = runtime.current()
+    if not isinstance(process_set, ProcessSet):
+        raise UsageError(f"process_set must be a ProcessSet, but is {process_set!r}.")
     number = process_set.process_set_id
     if not number:
         return False

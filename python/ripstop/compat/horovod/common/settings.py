@@ -10,6 +10,11 @@ from ripstop.errors import UsageError
 _WITHOUT_EFFECT = {
     "HOROVOD_CYCLE_TIME": "operations start as soon as they are ready",
     "HOROVOD_AUTOTUNE": "there is no cycle time to tune",
+    "HOROVOD_AUTOTUNE_LOG": "there is no cycle time to tune",
+    "HOROVOD_DISABLE_GROUP_FUSION": "fusion changes no result",
+    "HOROVOD_LOG_LEVEL": "only stalls and errors are reported",
+    "HOROVOD_THREAD_AFFINITY": "threads are not bound to cores",
+    "HOROVOD_TORUS_ALLREDUCE": "each host always reduces its own ranks first",
     "HOROVOD_HIERARCHICAL_ALLREDUCE": "each host always reduces its own ranks first",
     "HOROVOD_HIERARCHICAL_ALLGATHER": "ranks of one host always use shared memory",
     "HOROVOD_CPU_OPERATIONS": "tensors move through shared memory and Gloo",

@@ -43,14 +43,17 @@ class Operation:
         """`specs` describe the outputs. An alltoall's second input, if any, is its splits."""
         if not tf.executing_eagerly():
             return self._add_to_graph(inputs, specs)
+        # TensorFlow cannot give a view of a bfloat16 scalar.
+        values = [np.asarray(x.numpy() if x.shape.rank == 0 else x) for x in inputs]
         try:
-            handle = self._submit([np.asarray(x) for x in inputs], self.name, blocking=True)
+            handle = self._submit(values, self.name, blocking=True)
             return [tf.convert_to_tensor(output) for output in synchronize(handle)]
         except HorovodInternalError as error:
             raise FailedOperation(None, None, str(error)) from None
 
     def _submit(self, inputs: _Arrays, name: str | None, *, blocking: bool = False) -> int:
         options = self.options
+        name = None if self.kind == Kind.JOIN else name
         if self.kind == Kind.ALLTOALL and len(inputs) == 2:
             inputs, options = inputs[:1], {"splits": inputs[1]}
         return arrays.submit(

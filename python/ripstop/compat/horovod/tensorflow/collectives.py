@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ripstop.compat.horovod.common import basics
+from ripstop.compat.horovod.common import basics, runtime
 from ripstop.compat.horovod.common.basics import Average, ProcessSet, Sum, global_process_set
-from ripstop.compat.horovod.common.operations import reduction
+from ripstop.compat.horovod.common.operations import Kind, reduction
 from ripstop.compat.horovod.tensorflow import differentiable
+from ripstop.compat.horovod.tensorflow.bridge import Operation
 from ripstop.compat.horovod.tensorflow.compression import Compression, Compressor
 from ripstop.compat.notices import no_effect
 from ripstop.errors import UsageError
@@ -25,6 +26,7 @@ __all__ = [
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",
+    "join",
     "local_rank_op",
     "local_size_op",
     "rank_op",
@@ -149,13 +151,23 @@ def grouped_reducescatter(
     return _compressed(tensors, compression, differentiable.reducescatter, name, process_set, **how)
 
 
+def join() -> tf.Tensor:
+    """Stands in for this rank until all have run this. The result is the rank that was last."""
+    return Operation(Kind.JOIN, None, global_process_set).run([], [tf.TensorSpec([], tf.int32)])[0]
+
+
 def rank_op(name: str | None = None) -> tf.Tensor:
     """Like the three that follow, it is read when the graph runs."""
     return _at_run_time(basics.rank, name)
 
 
-def size_op(*, name: str | None = None) -> tf.Tensor:
-    return _at_run_time(basics.size, name)
+def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    def size() -> int:
+        if (members := runtime.current().sets.get(process_set_id)) is None:
+            raise UsageError(f"no process set has the process_set_id {process_set_id!r}.")
+        return len(members.ranks)
+
+    return _at_run_time(size, name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ripstop.errors import UsageError
+
 
 class Compressor:
     """Scripts may bring their own subclass."""
@@ -38,3 +40,8 @@ class FP16Compressor(Compressor):
 class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
+
+
+def check_compressor(given: object) -> None:
+    if not (hasattr(given, "compress") and hasattr(given, "decompress")):
+        raise UsageError(f"compression must be such as hvd.Compression.fp16, but is {given!r}.")

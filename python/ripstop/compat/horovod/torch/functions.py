@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ripstop.compat import widened
 from ripstop.compat.horovod.common import basics
 from ripstop.compat.horovod.common.objects import allgather_object, broadcast_object
 from ripstop.compat.horovod.common.operations import run_all, synchronize
@@ -48,6 +49,9 @@ def broadcast_parameters(
         for name, tensor in pairs
     ]
     run_all(partial(synchronize, handle) for handle in handles)
+    for _, tensor in pairs:
+        if tensor in widened.originals:
+            widened.originals[tensor].copy_(tensor)
 
 
 @dataclass

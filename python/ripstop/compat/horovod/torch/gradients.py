@@ -113,7 +113,10 @@ def _of_linear(call: Call, gradients: list[Tensor]) -> list[Tensor]:
 def _of_allgather(call: Call, gradients: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
     means = call.then(Kind.ALLREDUCE, Reduction.Average)(gradients)
     rows = [shape[0] if shape else 1 for shape in shapes]
-    (table,) = call.then(Kind.ALLGATHER)([torch.tensor([rows], device="cpu")])
+    # Summed, since a gathered table would lack the rows of ranks that have joined.
+    own = torch.zeros(len(call.process_set.ranks), len(rows), dtype=torch.int64, device="cpu")
+    own[call.process_set.rank()] = torch.tensor(rows, device="cpu")
+    (table,) = call.then(Kind.ALLREDUCE)([own])
     starts = table[: call.process_set.rank()].sum(0).tolist()
     return [
         mean[start : start + count].reshape(shape)
@@ -133,10 +136,12 @@ def _of_nonlinear(call: Call, gradients: list[Tensor], inputs: list[Tensor]) -> 
         totals = call.then(Kind.ALLREDUCE)(gradients)
     else:
         totals = _of_linear(call.then(call.kind), gradients)
-    stacks = call.then(Kind.ALLGATHER)([each.detach()[None] for each in inputs])
+    own = [torch.tensor([basics.rank()], device="cpu"), *(each.detach()[None] for each in inputs)]
+    present, *stacks = call.then(Kind.ALLGATHER)(own)
     with torch.enable_grad():
         folded = [
             _NONLINEAR[call.op](stack.requires_grad_() * call.prescale, 0) * call.postscale
             for stack in stacks
         ]
-    return [each[call.process_set.rank()] for each in torch.autograd.grad(folded, stacks, totals)]
+    row = present.tolist().index(basics.rank())
+    return [each[row] for each in torch.autograd.grad(folded, stacks, totals)]

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,8 @@ from torch.optim import Optimizer
 from ripstop.compat.horovod.common import operations, runtime
 from ripstop.compat.horovod.common.operations import Reduction
 from ripstop.compat.horovod.common.process_sets import ProcessSet, global_process_set
-from ripstop.compat.horovod.torch.compression import Compression, Compressor
+from ripstop.compat.horovod.torch.collectives import allreduce
+from ripstop.compat.horovod.torch.compression import Compression, Compressor, check_compressor
 from ripstop.compat.horovod.torch.reducer import Method, Reducer
 from ripstop.compat.notices import no_effect
 from ripstop.errors import UsageError, whole_number
@@ -30,9 +32,31 @@ def _numbered(parameters: Sequence[Tensor], start: int = 0) -> dict[Tensor, str]
     return {each: f"parameter {index}" for index, each in enumerate(parameters) if index >= start}
 
 
-class _Averaging(Optimizer):
+class Distributed(Optimizer):
     """Comes before the script's class in the bases of a new one."""
 
+    _method: Method
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps the groups, to which a scheduler of the wrapped optimizer writes."""
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups, strict=True):
+            group.update(loaded)
+        self.param_groups = groups
+
+    def _finish_backward(self) -> None:
+        """For amp, which must not unscale gradients that are being reduced."""
+
+    def _overflowed_anywhere(self, here: bool) -> bool:
+        """For amp, so that all ranks skip the same steps."""
+        if not self._method.is_needed():
+            return here
+        flag, ranks = torch.tensor(int(here), device="cpu"), self._method.process_set
+        return bool(allreduce(flag, name="amp's overflow", op=Reduction.Max, process_set=ranks))
+
+
+class _Averaging(Distributed):
     _reducer: Reducer
     _skipping = False
 
@@ -42,6 +66,18 @@ class _Averaging(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._reducer.passes_per_step = whole_number("backward_passes_per_step", passes, least=1)
+        self._reducer.count_anew()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._reducer.count_anew()
+
+    def _finish_backward(self) -> None:
+        self._reducer.synchronize_ahead()
+
+    def _overflowed_anywhere(self, here: bool) -> bool:
+        is_reduced = self._reducer.synchronized or self._reducer.ahead
+        return here if is_reduced else super()._overflowed_anywhere(here)
 
     def synchronize(self) -> None:
         """Waits until `.grad` holds the reduced gradients, say to clip them."""
@@ -71,7 +107,7 @@ class _Averaging(Optimizer):
         try:
             return super().step(**options)
         finally:
-            reducer.synchronized = False
+            reducer.synchronized = reducer.ahead = False
 
     def _evaluate(self, closure: _Closure) -> Any:
         loss = closure()
@@ -95,10 +131,9 @@ class _Averaging(Optimizer):
         self._reducer.add(_numbered(_parameters(self), known))
 
 
-class _Adaptive(Optimizer):
+class _Adaptive(Distributed):
     """Adasum combines the steps that the ranks would each take, and not their gradients."""
 
-    _method: Method
     _names: dict[Tensor, str]
     backward_passes_per_step: int
 
@@ -118,15 +153,16 @@ class _Adaptive(Optimizer):
         starts = {each: each.detach().clone() for each in names if each.requires_grad}
         loss = super().step(*arguments, **options)
         with torch.no_grad():
+            deltas = {each: each - start for each, start in starts.items()}
+            for each, start in starts.items():
+                each.copy_(start)  # So a failure leaves the weights as they were.
             waits = [
-                self._method.start(
-                    f"step of {self._names.get(each, names[each])}", [each.sub_(start)]
-                )
-                for each, start in starts.items()
+                self._method.start(f"step of {self._names.get(each, names[each])}", [delta])
+                for each, delta in deltas.items()
             ]
             operations.run_all(waits)
-            for each, start in starts.items():
-                each.add_(start)
+            for each, delta in deltas.items():
+                each.add_(delta)
         return loss
 
 
@@ -168,11 +204,11 @@ def _groups(groups: Any, parameters: Iterable[Tensor]) -> list[list[Tensor]]:
     return groups
 
 
-def _extended(optimizer: Optimizer, mixin: type[Optimizer]) -> Any:
+def _extended(optimizer: Optimizer, mixin: type[Distributed], method: Method) -> Any:
     """An instance of a new subclass, which shares the groups and the state of `optimizer`."""
     base = type(optimizer)
     extended: Any = object.__new__(type(base.__name__, (mixin, base), {}))
-    vars(extended).update(vars(optimizer))
+    vars(extended).update(vars(optimizer), _method=method)
     vars(extended).pop("step", None)  # A scheduler's wrapper, which would call the old object.
     return extended
 
@@ -202,11 +238,14 @@ def DistributedOptimizer(
     op = operations.reduction(op)
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"optimizer must be a torch optimizer, but is {optimizer!r}.")
-    if isinstance(optimizer, _Averaging | _Adaptive):
+    if isinstance(optimizer, Distributed):
         raise UsageError("this is a DistributedOptimizer already. Wrap an optimizer only once.")
+    if hasattr(optimizer, "_amp_scaling"):
+        raise UsageError("call hvd.DistributedOptimizer before amp.initialize.")
+    check_compressor(compression)
     if not isinstance(process_set, ProcessSet):
         raise UsageError(f"process_set must be a ProcessSet, but is {process_set!r}.")
-    if not gradient_predivide_factor > 0:
+    if not (isinstance(gradient_predivide_factor, Real) and gradient_predivide_factor > 0):
         raise UsageError(f"gradient_predivide_factor must be over 0: {gradient_predivide_factor}.")
     if gradient_predivide_factor != 1 and op is not Reduction.Average:
         raise UsageError(f"gradient_predivide_factor is for hvd.Average, but op is {op.name}.")
@@ -218,11 +257,11 @@ def DistributedOptimizer(
     if op is Reduction.Adasum:
         if grouping:
             no_effect("groups with hvd.Adasum", "all of a step is reduced together")
-        extended = _extended(optimizer, _Adaptive)
-        extended._method, extended._names = method, names
+        extended = _extended(optimizer, _Adaptive, method)
+        extended._names = names
         extended.backward_passes_per_step = passes
         return extended
-    extended = _extended(optimizer, _Averaging)
+    extended = _extended(optimizer, _Averaging, method)
     extended._reducer = Reducer(method, names, passes)
     for group in grouping:
         extended._reducer.group(group)

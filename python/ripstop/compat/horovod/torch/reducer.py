@@ -1,5 +1,6 @@
 """Reduces each gradient as soon as backward has finished it."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -66,6 +67,7 @@ class _Slot:
 
 
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+_serials = itertools.count()
 
 
 class Reducer:
@@ -73,6 +75,9 @@ class Reducer:
         self.passes_per_step = passes_per_step
         self.synchronized = False
         """No gradient has changed since `synchronize`."""
+        self.ahead = False
+        """The script's next `synchronize` has been done for it."""
+        self._serial = next(_serials)
         self._method = method
         self._unwatched = dict(names)
         self._slots: dict[Tensor, _Slot] = {}
@@ -106,7 +111,7 @@ class Reducer:
         if runtime.active is None or not self._method.is_needed():
             return
         self._follow_init()
-        self.synchronized = False
+        self.synchronized = self.ahead = False
         slot = self._slots[parameter]
         if slot.passes >= self.passes_per_step:
             raise AssertionError(
@@ -123,6 +128,9 @@ class Reducer:
         if not self._method.is_needed():
             return
         self._follow_init()
+        if self.ahead:
+            self.synchronized, self.ahead = True, False
+            return
         self.add({})
         try:
             for slot in self._slots.values():
@@ -133,8 +141,18 @@ class Reducer:
             self.reset()
         self.synchronized = True
 
+    def synchronize_ahead(self) -> None:
+        if runtime.active is not None and self.in_flight:
+            self.synchronize()
+            self.synchronized, self.ahead = False, True
+
+    def count_anew(self) -> None:
+        if runtime.active is not None and not self.in_flight:
+            for slot in self._slots.values():
+                slot.passes = 0
+
     def reset(self) -> None:
-        self._waits = {}
+        self._waits, self.ahead = {}, False
         for slot in self._slots.values():
             slot.passes, slot.started = 0, False
 
@@ -174,13 +192,20 @@ class Reducer:
         return parameter.grad
 
     def _free_name(self, parameter_name: str) -> str:
-        """The two models of a GAN may well both have a "0.weight", and share a backward pass."""
-        rivals = [
-            each for each in _reducers if each._method.process_set is self._method.process_set
-        ]
+        """The two models of a GAN may well both have a "0.weight", and share a backward pass.
+
+        Ranks that reach them in different orders get different names, and so a stall report.
+        """
         name = f"gradient of {parameter_name}"
-        while any(each._runtime is self._runtime and name in each._waits for each in rivals):
-            name += " (another)"
+        rivals = [
+            each
+            for each in _reducers
+            if each._method.process_set is self._method.process_set
+            and each._runtime is self._runtime
+        ]
+        while holder := next((each for each in rivals if name in each._waits), None):
+            age = "a later" if holder._serial < self._serial else "an earlier"
+            name += f" (of {age} optimizer)"
         return name
 
 

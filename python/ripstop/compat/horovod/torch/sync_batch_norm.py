@@ -13,5 +13,8 @@ class SyncBatchNorm(SharedBatchNorm):
     def _ranks(self) -> int:
         return basics.size()
 
+    def _shares_statistics(self) -> bool:
+        return self.training or not self.track_running_stats
+
     def _sum(self, tensor: Tensor) -> Tensor:
         return allreduce(tensor, name="SyncBatchNorm", op=basics.Sum)
