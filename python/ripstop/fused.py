@@ -153,9 +153,7 @@ class FusedUpdate:
         shares = [_share_of(optimizer, index_of) for optimizer in self._optimizers]
         for share in shares:
             _find_moments(share, terms if shared else None)
-        for reference in self._loans:  # The script may have taken one out of its optimizer.
-            if (loan := reference()) is not None and not loan.stands_in():
-                loan.end()
+        self._end_stray_loans()
 
         updates = [_LEFT_ALONE] * len(parameters)
         for number, share in enumerate(shares):
@@ -180,6 +178,12 @@ class FusedUpdate:
         loans = map(moments.loan_of, self._optimizers)
         self._loans = [weakref.ref(loan) for loan in loans if loan is not None]
         return any(applied), overflowed
+
+    def _end_stray_loans(self) -> None:
+        """The script may have taken one out of its optimizer."""
+        for reference in self._loans:
+            if (loan := reference()) is not None and not loan.stands_in():
+                loan.end()
 
 
 def _share_of(optimizer: Optimizer, index_of: Mapping[Tensor, int]) -> _Share:
@@ -220,7 +224,8 @@ def _lend(share: _Share, core: _core.Job, terms: object) -> None:
     optimizer = share.optimizer
     if moments.loan_of(optimizer) is not None or not any(slot.names for slot in share.slots):
         return
-    share.own.clear()
+    for own in share.own:  # Or these references would pass for the script's.
+        own.clear()
     referred_to = moments.is_referred_to(optimizer)
     loan = Loan(optimizer, core, [*share.slots], terms)
     if referred_to:
