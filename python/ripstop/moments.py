@@ -151,7 +151,7 @@ class Loan(MutableMapping[Tensor, Any]):
     def get(self, key: Tensor, default: Any = None) -> Any:
         return self.end().get(key, default)
 
-    def pop(self, key: Tensor, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Tensor, *default: Any) -> Any:
         return self.end().pop(key, *default)
 
     def setdefault(self, key: Tensor, default: Any = None) -> Any:

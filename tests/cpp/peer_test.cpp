@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "cluster/port.h"
@@ -105,9 +106,10 @@ TEST_F(PeerTest, GarbageAndOtherVersionsAreRefusedAndThePortGoesOn) {
   caller.send(wire::encode(Opening(Probe{})));
   run_until([&] { return refusals.size() == 2 && !messages.empty(); });
   EXPECT_THAT(refusals,
-              testing::UnorderedElementsAre(HasSubstr("does not speak Ripstop's protocol"),
-                                            AllOf(HasSubstr("future"), HasSubstr("version 999"),
-                                                  HasSubstr("this host version 1"))));
+              testing::UnorderedElementsAre(
+                  HasSubstr("does not speak Ripstop's protocol"),
+                  AllOf(HasSubstr("future"), HasSubstr("version 999"),
+                        HasSubstr(fmt::format("this host version {}", kProtocolVersion)))));
   EXPECT_EQ(wire::decode<Standing>(messages[0]).id, 5);
 }
 
@@ -141,8 +143,8 @@ TEST_F(PeerTest, NothingButTheGreetingIsReadableOnTheWire) {
     received = listener.next();
   }
   EXPECT_EQ(received, "a secret message");
-  EXPECT_THAT(seen, AllOf(HasSubstr("RIPSTOP 1 second\n"), Not(HasSubstr("secret")),
-                          Not(HasSubstr("a token"))));
+  EXPECT_THAT(seen, AllOf(HasSubstr(fmt::format("RIPSTOP {} second\n", kProtocolVersion)),
+                          Not(HasSubstr("secret")), Not(HasSubstr("a token"))));
   EXPECT_THROW(caller.post(std::string(Channel::kMaxFrameBytes + 1, ' ')), FormatError);
 }
 

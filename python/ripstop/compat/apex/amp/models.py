@@ -80,7 +80,7 @@ def _casting_class(base: type[nn.Module], casts: Casts) -> type[nn.Module]:
     return subclass  # type: ignore[no-any-return]
 
 
-def _new_model(base: type[nn.Module], casts: Casts) -> nn.Module:
+def _new_model(base: type, casts: Casts) -> nn.Module:
     """Pickles of whole models name this function."""
     return object.__new__(_casting_class(base, casts))
 

@@ -58,7 +58,7 @@ class FusedAdam(FusedOptimizer):
                         _core.update_in_place(rule, steps=earlier, scale=1, **each.addresses())
                 if others := [each for each in operands if not each.suits_kernel]:
                     steps = directions(group, others, scale=1, gain=1 - group["betas"][0])
-                    torch._foreach_add_(columns(others)[0], steps, alpha=-float(group["lr"]))
+                    torch._foreach_add_(columns(others)[0], [*steps], alpha=-float(group["lr"]))
 
 
 def directions(

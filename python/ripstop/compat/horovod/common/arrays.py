@@ -35,7 +35,7 @@ def submit(
 
     That of a join is the last rank.
     """
-    inputs = [np.require(array, requirements="CA") for array in arrays]
+    inputs = [np.require(array, requirements=["C", "A"]) for array in arrays]
     same_shape = kind in (Kind.ALLREDUCE, Kind.BROADCAST)
     outputs = [np.empty_like(array) for array in inputs] if same_shape else inputs
     operands: list[Operand] = [

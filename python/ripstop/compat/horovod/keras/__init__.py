@@ -1,4 +1,3 @@
 """`horovod.keras`. With Keras 3, `tf.keras` is `keras`, so the two packages are alike."""
 
-from ripstop.compat.horovod.keras import callbacks as callbacks
 from ripstop.compat.horovod.tensorflow.keras import *  # noqa: F403

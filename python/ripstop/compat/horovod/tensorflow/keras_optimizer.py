@@ -27,7 +27,7 @@ def distribute(optimizer: Any, accumulator: Accumulator) -> Any:
             f"Keras runs on {keras.backend.backend()}, but horovod.keras needs TensorFlow. "
             "Set KERAS_BACKEND=tensorflow."
         )
-    optimizer.__class__ = _distributed_class(type(optimizer))
+    optimizer.__class__ = _distributed_class(optimizer.__class__)
     vars(optimizer).update(_accumulator=accumulator, _inside_loss_scaling=False)
     return optimizer
 
@@ -50,7 +50,7 @@ def _distributed_class(plain: Any) -> type:
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name == "loss_scale_factor" and value is None:  # A LossScaleOptimizer's only trace.
-                vars(self)["_inside_loss_scaling"] = True
+                object.__setattr__(self, "_inside_loss_scaling", True)
             super().__setattr__(name, value)
 
         @classmethod
@@ -72,7 +72,8 @@ def _distributed_class(plain: Any) -> type:
                 with keras.name_scope(self.name):
                     self.build(variables)
             gradients, due = accumulator.add(list(grads), variables)
-            counter = getattr(self, "inner_optimizer", self)._iterations
+            inner: Any = getattr(self, "inner_optimizer", self)
+            counter = inner._iterations
             apply_or_skip(due, lambda: apply(gradients, variables), lambda: counter.assign_add(1))
 
     # A saved model then names the plain class, and loads without Horovod.

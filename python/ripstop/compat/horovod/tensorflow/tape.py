@@ -31,7 +31,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         if not isinstance(gradtape, tf.GradientTape):
             raise UsageError(f"gradtape must be a tf.GradientTape, but is {gradtape!r}.")
         note_tuning(device_dense, device_sparse, num_groups, groups)
-        self.__dict__ = gradtape.__dict__
+        self.__dict__ = gradtape.__dict__  # type: ignore[misc]
         how = (compression, sparse_as_dense, op, gradient_predivide_factor, process_set)
         self._exchange = Exchange("DistributedGradientTape", *how)
 

@@ -58,7 +58,8 @@ def _adopt(data: Any, shape: list[int], dtype: torch.dtype) -> Tensor:
     if not data.size:
         return torch.empty(shape, dtype=dtype, device="cpu")
     storage = torch.from_numpy(data).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    empty = torch.empty(0, dtype=dtype, device="cpu")
+    return empty.set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
 
 
 def submit(

@@ -88,7 +88,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         steps_per_epoch: int | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(initial_lr, Real):
+        if not isinstance(initial_lr, float | Real):
             raise UsageError(f"initial_lr must be a number, but is {initial_lr!r}.")
         self.initial_lr, self.multiplier = initial_lr, multiplier
         self.start_epoch, self.end_epoch = start_epoch, end_epoch
@@ -132,7 +132,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             rate = self.initial_lr * self.multiplier ** (epoch - self.start_epoch)
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         old_rate, optimizer.learning_rate = self._rate(), rate
-        if self.momentum_correction and getattr(optimizer, "momentum", 0) and old_rate:
+        if self.momentum_correction and getattr(optimizer, "momentum", None) and old_rate:
             # Keras keeps the rate inside its momentum buffers (Goyal et al. 2017, remark 2).
             for variable in optimizer.variables:
                 if variable.name.endswith("momentum"):
