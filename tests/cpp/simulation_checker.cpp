@@ -84,7 +84,9 @@ void Checker::observe(const Event& event) {
     commit(fields);
   } else if (event.name == "join") {
     if (!committed_.empty() && !joined_.empty()) ++tally_["late join"];
-    joined_.insert(static_cast<WorkerId>(count_of(fields.at("worker"))));
+    const auto worker = static_cast<WorkerId>(count_of(fields.at("worker")));
+    joined_.insert(worker);
+    departed_.erase(worker);  // An eviction can be lost together with its coordinator.
   } else if (event.name == "leave") {
     const auto worker = static_cast<WorkerId>(count_of(fields.at("worker")));
     const std::string cause = string_of(fields.at("cause"));
