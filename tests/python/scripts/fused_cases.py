@@ -37,8 +37,8 @@ class Meddle(ripstop.Callback):
         self.action(step.index, trainer.job.state)
 
 
-def train(watch, model, optimizer, action=lambda step, seen: None, data=None, **options):
-    callbacks = [watch(model), Meddle(action)]
+def train(watch, model, optimizer, action=None, data=None, **options):
+    callbacks = [watch(model), *([Meddle(action)] if action else [])]
     trainer = ripstop.Trainer(model, optimizer, F.cross_entropy, callbacks=callbacks, **options)
     trainer.fit(zoo.points(400) if data is None else data, batch_size=4, max_steps=STEPS)
     return model, [digest(optimizer.state_dict()["state"]), trainer.job.state]
@@ -88,7 +88,7 @@ def hands_its_state_on(watch):
     model = wide()
     old, new = optim.AdamW(model.parameters()), optim.AdamW(model.parameters(), lr=0.01)
     train(watch, model, old)
-    new.state = old.state
+    new.state = old.state  # While both refer to it, the core must keep it up to date.
     return train(watch, model, new)
 
 
