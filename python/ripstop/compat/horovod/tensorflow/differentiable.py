@@ -37,7 +37,9 @@ def allgather(tensors: _Tensors, name: str | None, ranks: ProcessSet) -> _Tensor
 def broadcast(tensors: _Tensors, name: str | None, ranks: ProcessSet, root_rank: int) -> _Tensors:
     def backward(gradients: _Tensors, outputs: _Tensors) -> _Tensors:
         means = allreduce(gradients, _of_gradient(name), ranks, op=Average)
-        return means if rank() == root_rank else [tf.zeros_like(mean) for mean in means]
+        # A gradient's graph drops what no result depends on, and the root would wait for ever.
+        with tf.control_dependencies(means):
+            return [tf.identity(m if rank() == root_rank else tf.zeros_like(m)) for m in means]
 
     operation = Operation(Kind.BROADCAST, name, ranks, {"root_rank": root_rank})
     return _run(operation, tensors, _same(tensors), backward)

@@ -74,7 +74,8 @@ class Accumulator:
             total + tf.convert_to_tensor(gradients[place])
             for place, total in zip(places, sums, strict=True)
         ]
-        due = tf.equal(self._count.assign_add(1) % self.passes, 0)
+        with tf.control_dependencies(totals):  # Or a session could clear a sum before it reads it.
+            due = tf.equal(self._count.assign_add(1) % self.passes, 0)
 
         def hand_over() -> list[Any]:
             with tf.control_dependencies(_assign(sums, [tf.zeros_like(t) for t in totals])):
