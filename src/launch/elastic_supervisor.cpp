@@ -199,7 +199,8 @@ void ElasticSupervisor::await_workers(std::size_t present, Millis elapsed) {
     }
   }
   const Millis limit = on_their_way ? policy_.start_timeout : policy_.elastic_timeout;
-  if ((pause_->length += elapsed) <= limit) return;
+  pause_->length += elapsed;
+  if (pause_->length <= limit) return;
   fail(fmt::format("only {} of {} workers are there after {:g} s. See --{}-timeout.",
                    begun_ ? present : roster_.target(), std::max<std::size_t>(needed, count(stays)),
                    std::chrono::duration<double>(limit).count(),

@@ -92,7 +92,8 @@ void Node::lose(const Peer::Loss& loss) {
 
 void Node::tick(Millis elapsed) {
   if (status_) {
-    if ((kill_in_ -= elapsed) <= Millis{0}) crew_.signal_all(SIGKILL);
+    kill_in_ -= elapsed;
+    if (kill_in_ <= Millis{0}) crew_.signal_all(SIGKILL);
     return;
   }
   unanswered_for_ += elapsed;

@@ -55,14 +55,13 @@ void Supervisor::enlist(LinkId link, const Enlist& node) {
 void Supervisor::hear(const Raised& raised) {
   if (!processes_.contains(raised.worker)) return;
   const Failure failure = Failure::of(name_of(raised.worker), raised);
+  // As when a signal handler cannot save the work.
+  const bool is_news = interrupted_ && failure.kind == Failure::Kind::kOwn &&
+                       failure.traceback.find("\nKeyboardInterrupt") == std::string::npos;
   if (processes_.at(raised.worker).signal == 0) {
     judge(raised.worker, failure);
-  } else if (policy_.verbose) {
+  } else if (policy_.verbose || (is_news && !std::exchange(has_shown_failure_, true))) {
     say(failure.report());
-  } else if (interrupted_ && failure.kind == Failure::Kind::kOwn &&
-             failure.traceback.find("\nKeyboardInterrupt") == std::string::npos &&
-             !std::exchange(has_shown_failure_, true)) {
-    say(failure.report());  // As when a signal handler cannot save the work.
   }
   stop(raised.worker, 0, policy_.grace);  // Threads and exit handlers can hold it for ever.
 }
@@ -115,7 +114,8 @@ void Supervisor::tick(Millis elapsed) {
   });
   std::vector<LinkId> silent;
   for (auto& [link, node] : nodes_) {
-    if ((node.silence += elapsed) > policy_.evict_after) silent.push_back(link);
+    node.silence += elapsed;
+    if (node.silence > policy_.evict_after) silent.push_back(link);
   }
   for (const LinkId link : silent) {
     hooks_.hang_up(link);

@@ -120,7 +120,7 @@ class ProcessSet::Impl {
   void end(const std::optional<std::string>& failure) {
     std::unique_lock lock(mutex_);
     if (!failure_) {
-      failure_ = failure.value_or(fmt::format("rank {} has shut down.", own_name_));
+      failure_ = failure.value_or("rank " + std::to_string(own_name_) + " has shut down.");
       leaves_quietly_ = !failure;
     }
     forum_.wake();
@@ -157,7 +157,7 @@ class ProcessSet::Impl {
     }
     lock.lock();
     driver_.reset();
-    if (!failure_) failure_ = failure;
+    if (!failure_) failure_ = std::move(failure);
     if (failure_) wind_up();
     progress_.notify_all();
     if (unexpected && driver == Driver::kCaller) std::rethrow_exception(unexpected);
