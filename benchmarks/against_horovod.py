@@ -30,13 +30,14 @@ FORMS = {"allreduce_": "in place", "allreduce": "into a new tensor"}
 
 
 def command(contender: str, *script: object) -> list[str]:
-    """All are started by the same mpirun."""
+    """All are started by the same mpirun. Unbound, Horovod's ranks often spin on the same core."""
     python = [sys.executable, "-m", "ripstop.compat"]
     if contender != RIPSTOP:
         python = [str(PREFIX / "bin/python"), "-W", "ignore"]
     if contender == SHORT_CYCLE:
         python = ["env", "HOROVOD_CYCLE_TIME=0.1", *python]
-    return [str(PREFIX / "bin/mpirun"), "-n", str(WORKERS), *python, *map(str, script)]
+    mpirun = [str(PREFIX / "bin/mpirun"), "-n", str(WORKERS), "-bind-to", "core"]
+    return [*mpirun, *python, *map(str, script)]
 
 
 def compare_weights(folder: Path, steps: int) -> None:
