@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstring>
 #include <string>
 #include <tuple>
@@ -51,6 +52,8 @@ constexpr std::size_t kBankBytes = 512 << 10;
 constexpr std::size_t kLeastSlotBytes = 16 << 10;
 /// Up to this many bytes from all peers, a second meeting costs more than folding everything.
 constexpr std::size_t kSmallBytes = 16 << 10;
+/// A smaller all-reduce is too brief to time, and always goes through the caches.
+constexpr std::size_t kLeastTimedBytes = 128 << 10;
 
 std::size_t whole_pages(std::size_t bytes) {
   return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
@@ -177,9 +180,11 @@ void Group::all_reduce(const Call& call, Input input, Output output, DType dtype
   const auto slice = [&](auto data, std::size_t chunk, std::size_t owner) {
     return part(data, ((chunk * size()) + owner) * step, step);
   };
+  const bool timed = input.size() >= kLeastTimedBytes;
   for (std::size_t chunk = 0; chunk <= chunks; ++chunk) {
+    const auto copy_in = timed && trial_.streams() ? copy_streaming : copy_shared;
     for (std::size_t peer = 0; peer < size(); ++peer) {
-      if (peer != rank()) copy_shared(slice(input, chunk, peer), outgoing(peer));
+      if (peer != rank()) copy_in(slice(input, chunk, peer), outgoing(peer));
     }
     if (chunk == 0) {
       meet_and_compare(call);
@@ -189,9 +194,12 @@ void Group::all_reduce(const Call& call, Input input, Output output, DType dtype
         if (peer != rank()) copy_out(incoming(peer, peer), slice(output, chunk - 1, peer));
       }
     }
+    if (chunk == chunks) break;
+    const auto began = std::chrono::steady_clock::now();
     const Output own = slice(output, chunk, rank());
     fold(reducer, rank(), slice(input, chunk, rank()).data(), own.size() / element, own.data());
-    copy_shared(own, outgoing(rank()));
+    copy_in(own, outgoing(rank()));
+    if (timed) trial_.record(own.size(), std::chrono::steady_clock::now() - began);
   }
 }
 

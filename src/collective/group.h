@@ -14,6 +14,7 @@
 
 #include "collective/mesh.h"
 #include "collective/rounds.h"
+#include "collective/store_trial.h"
 #include "kernels/reduce.h"
 
 namespace ripstop {
@@ -77,6 +78,7 @@ class Group {
   std::size_t header_bytes_;
   std::size_t slot_bytes_;
   std::vector<const std::byte*> terms_;
+  StoreTrial trial_;
   std::optional<Rounds> rounds_;  ///< Comes first only because the mesh looks at it as it forms.
   Mesh mesh_;
 };

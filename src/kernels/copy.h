@@ -9,4 +9,7 @@ namespace ripstop {
 /// ahead, and was measured to beat memcpy at that.
 void copy_shared(std::span<const std::byte> from, std::byte* to);
 
+/// Copies to memory, past the caches where the processor can.
+void copy_streaming(std::span<const std::byte> from, std::byte* to);
+
 }  // namespace ripstop

@@ -89,6 +89,7 @@ TEST(Group, AllReduceSumsInTheOrderOfTheRanks) {
   for (const std::size_t size : {1, 2, 5}) {
     on_ranks(size, [](Group& group) {
       for (const std::size_t count : {0, 1, 1000, 5000, 131'072, 300'001}) sum(group, count);
+      sum(group, 1'200'003);  // Enough chunks to try streaming stores too.
     });
   }
 }
