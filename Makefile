@@ -56,7 +56,8 @@ bench: build configure-release
 	@scripts/setup.sh data
 	python benchmarks/step_time.py --engines 2 8 --plot build/step_time.png
 	python benchmarks/step_time.py --workers 4
-	python benchmarks/step_time.py --precision bf16
+	if grep -q bf16 /proc/cpuinfo; then python benchmarks/step_time.py --precision bf16; \
+	else echo "bf16 is left out: this CPU has no instructions for it."; fi
 	python benchmarks/step_profile.py
 	python benchmarks/memory.py
 	python benchmarks/checkpoint_pause.py

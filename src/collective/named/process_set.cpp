@@ -54,6 +54,7 @@ class ProcessSet::Impl {
         stalls_(own_name_, options_.stall_report, options_.stall_timeout, options_.report),
         thread_([this] { serve(); }) {}
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): fmt checks its strings when it is compiled.
   ~Impl() {
     end(std::nullopt);
     thread_.join();
