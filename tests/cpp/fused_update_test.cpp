@@ -47,6 +47,8 @@ class MemoryLink : public Link {
     return buffer;
   }
 
+  [[nodiscard]] std::size_t allocations() const { return memories_.size(); }
+
   /// As `open` gives it to `reader`. Others' references do not keep a buffer from its pool.
   std::shared_ptr<const Buffer> lend(BufferId id, WorkerId reader) {
     auto own = owned_.at(id).lock();
@@ -145,6 +147,8 @@ struct Mate {
     first = second = weights;
   }
 
+  MemoryLink& link() { return dynamic_cast<MemoryLink&>(session.link()); }
+
   void update(const CommittedSums& gradient, const Offers& offers, std::uint64_t step) {
     const bool shared = fused.shared_among(offers);
     std::vector<ParameterUpdate> updates;
@@ -179,7 +183,7 @@ class FusedUpdates : public SubtreeSums {
       std::vector<Offers> offers(workers);
       for (WorkerId owner = 0; owner < workers - (step > lost_at ? 1 : 0); ++owner) {
         const BufferId id = mates[owner].fused.offer(kParameters, true).value();
-        auto& link = dynamic_cast<MemoryLink&>(mates[owner].session.link());
+        MemoryLink& link = mates[owner].link();
         for (WorkerId i = 0; i < workers; ++i) offers[i].push_back(link.lend(id, i + 1));
       }
       std::vector<std::jthread> threads;
@@ -210,6 +214,12 @@ TEST_F(FusedUpdates, TheOthersFinishTheSliceOfALostWorker) {
   expect_equal(mates[0], alone.front());
   expect_equal(mates[1], alone.front());
   EXPECT_NE(mates[2].weights, alone.front().weights);
+}
+
+TEST_F(FusedUpdates, LaterStepsAllocateNoSharedMemory) {
+  auto alone = train(1);
+  EXPECT_EQ(alone.front().link().allocations(), 1);
+  EXPECT_EQ(link_.allocations(), 1);  // All three engines fold into one sum.
 }
 
 TEST_F(FusedUpdates, NeedAnOfferAndTheMoments) {
