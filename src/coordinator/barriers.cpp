@@ -72,8 +72,8 @@ void Coordinator::staff() {
     // With nothing to catch up on, a worker can lead from the script's first line.
     if (ledger_.empty() && !roster_.leader()) roster_.appoint(worker);
   }
-  for (const Stage stage : {Stage::kStarting, Stage::kWaiting}) {
-    for (const WorkerId worker : roster_.in(stage)) {
+  for (const Phase phase : {Phase::kStarting, Phase::kWaiting}) {
+    for (const WorkerId worker : roster_.in(phase)) {
       // One that has the state may be the last, and then saves it first.
       const Seat& seat = roster_.at(worker);
       if (!seat.leaving.empty() && !seat.awaited && !seat.report) dismiss(worker);
@@ -82,7 +82,7 @@ void Coordinator::staff() {
 }
 
 std::vector<WorkerId> Coordinator::waiting_at(std::uint32_t call) const {
-  std::vector<WorkerId> workers = roster_.in(Stage::kWaiting);
+  std::vector<WorkerId> workers = roster_.in(Phase::kWaiting);
   std::erase_if(workers, [&](WorkerId worker) {
     const Seat& seat = roster_.seats().at(worker);
     return seat.call != call || seat.reached == Reached::kEnd;
@@ -97,7 +97,7 @@ void Coordinator::skip(WorkerId worker) {
 }
 
 void Coordinator::enter_early_calls() {
-  for (const WorkerId worker : roster_.in(Stage::kStarting)) {
+  for (const WorkerId worker : roster_.in(Phase::kStarting)) {
     if (const std::optional<Enter> entry = roster_.at(worker).early) handle(worker, *entry);
   }
 }
@@ -106,9 +106,9 @@ void Coordinator::skip_finished_calls() {
   // A worker is held at the newest call. If that turns out to be the script's last, it is not
   // needed, or else it is needed as the leader.
   const std::uint32_t calls_begun = ledger_.current() + (ledger_.open() ? 1 : 0);
-  for (const WorkerId worker : roster_.in(Stage::kWaiting)) {
+  for (const WorkerId worker : roster_.in(Phase::kWaiting)) {
     if (roster_.at(worker).call + 1 >= calls_begun) continue;
-    roster_.at(worker).stage = Stage::kStarting;
+    roster_.at(worker).phase = Phase::kStarting;
     skip(worker);
   }
 }
@@ -116,10 +116,10 @@ void Coordinator::skip_finished_calls() {
 void Coordinator::regroup() {
   const std::optional<OpenCall>& open = ledger_.open();
   // The job goes back, and a new worker takes the place of one that cannot.
-  for (const Stage stage : {Stage::kStarting, Stage::kWaiting}) {
-    for (const WorkerId worker : roster_.in(stage)) {
+  for (const Phase phase : {Phase::kStarting, Phase::kWaiting}) {
+    for (const WorkerId worker : roster_.in(phase)) {
       Seat& seat = roster_.at(worker);
-      const bool within = stage == Stage::kWaiting && open && seat.call == ledger_.current();
+      const bool within = phase == Phase::kWaiting && open && seat.call == ledger_.current();
       const bool can_go_back = seat.reached == Reached::kNothing ||
                                (seat.reached == Reached::kBoundary && open && open->file);
       if (seat.early || (within && !can_go_back)) {
@@ -128,14 +128,14 @@ void Coordinator::regroup() {
       }
     }
   }
-  const std::vector<WorkerId> waiting = roster_.in(Stage::kWaiting);
+  const std::vector<WorkerId> waiting = roster_.in(Phase::kWaiting);
   const bool more_coming =
-      !roster_.in(Stage::kStarting).empty() && gathering_for_ < settings_.rules.gather_for;
+      !roster_.in(Phase::kStarting).empty() && gathering_for_ < settings_.rules.gather_for;
   if (waiting.empty() || more_coming || (leader_finished_ && !open)) return;
 
   first_state_shared_ = !open || open->file || !ledger_.starts_job();
   for (const WorkerId worker : waiting) {
-    roster_.at(worker).stage = Stage::kMember;
+    roster_.at(worker).phase = Phase::kMember;
     if (open) {
       send(worker, Admit{open->cursor, stored(open->file), ledger_.manifest().threads});
     } else {
@@ -290,7 +290,7 @@ bool Coordinator::share_first_state(const Cursor& cursor) {
 
 bool Coordinator::checkpoint_if_due(const Request& request) {
   const bool all_leaving = std::ranges::none_of(roster_.seats(), [](const auto& item) {
-    return item.second.stage == Stage::kMember && item.second.leaving.empty();
+    return item.second.phase == Phase::kMember && item.second.leaving.empty();
   });
   // A replay saves where the trouble was, so that it is not paid for again if the trouble recurs.
   const bool replayed = replaying_ && furthest_ == Position{ledger_.current(), cursor_.step};
@@ -310,7 +310,7 @@ bool Coordinator::admit_joiners(const Cursor& cursor) {
   if (joiners.empty()) return true;
   if (const std::optional<BufferId> state = capture()) {
     for (const WorkerId worker : joiners) {
-      roster_.at(worker).stage = Stage::kMember;
+      roster_.at(worker).phase = Phase::kMember;
       send(worker, Admit{cursor, state, ledger_.manifest().threads});
     }
   }
@@ -448,7 +448,7 @@ void Coordinator::release_barrier() {
   effects_.emplace_back(Sweep{});
   yet_to_arrive_ = 0;
   for (auto& [worker, seat] : roster_.seats()) {
-    if (seat.stage != Stage::kMember) continue;
+    if (seat.phase != Phase::kMember) continue;
     seat.request.reset();
     seat.offer.reset();
     seat.busy_for = Millis(0);

@@ -23,7 +23,7 @@ std::string describe(Exit exit) {
 }
 
 std::string_view state_of(const Seat& seat) {
-  if (seat.stage == Stage::kStarting) return "starting";
+  if (seat.phase == Phase::kStarting) return "starting";
   return seat.joined ? "training" : "waiting";
 }
 
@@ -74,16 +74,16 @@ void Coordinator::started(WorkerId worker, int pid) {
                        .threads = ledger_.manifest().threads,
                        .heartbeat_ms = static_cast<std::uint32_t>(heartbeat.count()),
                        .wants_progress = settings_.rules.step_timeout.has_value(),
-                       .monitor = roster_.at(worker).stage == Stage::kMonitor});
+                       .monitor = roster_.at(worker).phase == Phase::kMonitor});
 }
 
 void Coordinator::receive(WorkerId worker, const ToCoordinator& message) {
   if (concluded_ || !roster_.has(worker)) return;
   Seat& seat = roster_.at(worker);
   seat.silent_for = {};
-  if (std::holds_alternative<Heartbeat>(message) || seat.stage == Stage::kExiting) return;
+  if (std::holds_alternative<Heartbeat>(message) || seat.phase == Phase::kExiting) return;
   if (is_stale(worker, message)) return;
-  if (seat.stage == Stage::kMonitor) {
+  if (seat.phase == Phase::kMonitor) {
     hear_monitor(worker, message);
     advance();
     return;
@@ -131,7 +131,7 @@ void Coordinator::take(WorkerId worker, const ToCoordinator& message) {
                  },
                  [&](const StopCall&) {
                    // Another thread may ask just as its call ends, which must not end the next.
-                   halting_ |= seat.stage == Stage::kMember && ledger_.training() &&
+                   halting_ |= seat.phase == Phase::kMember && ledger_.training() &&
                                seat.call == ledger_.current();
                  },
                  [&](const StopJob& request) { stop(request.cause); },
@@ -166,10 +166,10 @@ void Coordinator::handle(WorkerId worker, const Enter& entry) {
   seat.call = entry.call;
   seat.reached = entry.reached;
   seat.device = entry.device;
-  if (seat.stage == Stage::kMember) {
+  if (seat.phase == Phase::kMember) {
     send(worker, Admit{.threads = ledger_.manifest().threads});
   } else {
-    seat.stage = Stage::kWaiting;
+    seat.phase = Phase::kWaiting;
   }
 }
 
@@ -206,11 +206,11 @@ void Coordinator::exited(WorkerId worker, Exit exit) {
   if (concluded_ || !roster_.has(worker)) return;
   const bool clean = exit.signal == 0 && exit.code == 0;
   // A script may end by _exit(0), without a word.
-  const Stage stage = roster_.at(worker).stage;
-  if (stage != Stage::kExiting && stage != Stage::kMonitor && clean && !ledger_.open()) {
+  const Phase phase = roster_.at(worker).phase;
+  if (phase != Phase::kExiting && phase != Phase::kMonitor && clean && !ledger_.open()) {
     finish_script(worker, true);
   }
-  if (roster_.at(worker).stage == Stage::kExiting) {
+  if (roster_.at(worker).phase == Phase::kExiting) {
     remove({worker});
   } else {
     lose(worker, "died", describe(exit), exit.signal != 0);
@@ -227,7 +227,7 @@ void Coordinator::tick(Millis elapsed) {
   if (concluded_) return;
   since_checkpoint_ += elapsed;
   if (round_) round_->tick(elapsed);
-  const bool gathering = roster_.members().empty() && !roster_.in(Stage::kWaiting).empty();
+  const bool gathering = roster_.members().empty() && !roster_.in(Phase::kWaiting).empty();
   gathering_for_ = gathering ? gathering_for_ + elapsed : Millis(0);
 
   std::vector<std::tuple<WorkerId, std::string_view, std::string>> evicted;
@@ -251,7 +251,7 @@ void Coordinator::tick(Millis elapsed) {
   }
   for (const auto& [worker, cause, message] : evicted) {
     effects_.emplace_back(Kill{worker, true});
-    if (roster_.at(worker).stage == Stage::kExiting) {
+    if (roster_.at(worker).phase == Phase::kExiting) {
       remove({worker});
     } else {
       lose(worker, cause, message, true);
@@ -287,7 +287,7 @@ void Coordinator::warn(const std::string& message) {
 json::object Coordinator::status() const {
   json::array workers;
   for (const auto& [worker, seat] : roster_.seats()) {
-    if (seat.pid == 0 || seat.stage == Stage::kExiting || seat.stage == Stage::kMonitor) continue;
+    if (seat.pid == 0 || seat.phase == Phase::kExiting || seat.phase == Phase::kMonitor) continue;
     workers.emplace_back(json::object{{"worker", worker},
                                       {"host", roster_.hosts().at(seat.host).name},
                                       {"pid", seat.pid},

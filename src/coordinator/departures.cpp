@@ -87,7 +87,7 @@ void Coordinator::finish_script(WorkerId worker, bool led) {
         settings_.directory.string());
   }
   roster_.log_departure(worker, "finished");
-  roster_.at(worker).stage = Stage::kExiting;
+  roster_.at(worker).phase = Phase::kExiting;
   roster_.at(worker).awaited = false;
 }
 
@@ -96,14 +96,14 @@ void Coordinator::dismiss(WorkerId worker) {
   roster_.log_departure(worker, seat.leaving);
   if (seat.pid != 0) {
     send(worker, Dismiss{{Outcome::Kind::kStopped, "this worker was asked to leave"}});
-    effects_.emplace_back(Kill{worker, seat.stage == Stage::kStarting});
+    effects_.emplace_back(Kill{worker, seat.phase == Phase::kStarting});
   }
   remove({worker});
 }
 
 void Coordinator::lose(WorkerId worker, std::string_view cause, const std::string& message,
                        bool by_signal) {
-  if (roster_.at(worker).stage == Stage::kMonitor) {
+  if (roster_.at(worker).phase == Phase::kMonitor) {
     lose_monitor(worker, message);
     return;
   }
@@ -131,7 +131,7 @@ void Coordinator::lose(WorkerId worker, std::string_view cause, const std::strin
 void Coordinator::remove(const std::vector<WorkerId>& workers) {
   std::vector<WorkerId> members;
   for (const WorkerId worker : workers) {
-    if (roster_.at(worker).stage == Stage::kMember) members.push_back(worker);
+    if (roster_.at(worker).phase == Phase::kMember) members.push_back(worker);
     roster_.host_of(worker).trouble = last_trouble_;
     roster_.erase(worker);
     balancer_.forget(worker);
@@ -170,10 +170,10 @@ void Coordinator::roll_back() {
 void Coordinator::conclude_if_over() {
   const bool no_members = roster_.members().empty();
   const bool script_ended = leader_finished_ && !ledger_.open();
-  const bool no_workers = roster_.seats().size() == roster_.in(Stage::kMonitor).size();
+  const bool no_workers = roster_.seats().size() == roster_.in(Phase::kMonitor).size();
   // A script that never trains has no members; then all its workers may finish.
   const bool awaited =
-      ledger_.empty() ? !no_workers : !no_members || !roster_.in(Stage::kExiting).empty();
+      ledger_.empty() ? !no_workers : !no_members || !roster_.in(Phase::kExiting).empty();
   if (script_ended && (!awaited || stopping_)) {
     abort({Outcome::Kind::kFinished, {}});
   } else if (stopping_ && (no_members || !ledger_.training())) {

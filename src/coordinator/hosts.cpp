@@ -20,7 +20,7 @@ void Coordinator::seat_host(const HostEntry& host) {
   roster_.reserve(host.last_worker);
   const Ticket ticket = ++tickets_.last;
   for (const Survivor& survivor : host.survivors) {
-    if (survivor.monitor && !roster_.in(Stage::kMonitor).empty()) {
+    if (survivor.monitor && !roster_.in(Phase::kMonitor).empty()) {
       effects_.emplace_back(Kill{survivor.worker, true});
       continue;
     }
@@ -28,7 +28,7 @@ void Coordinator::seat_host(const HostEntry& host) {
     seat.pid = survivor.pid;
     seat.recall = ticket;
     seat.awaited = survivor.has_state;
-    if (survivor.monitor) seat.stage = Stage::kMonitor;
+    if (survivor.monitor) seat.phase = Phase::kMonitor;
     if (survivor.leaving) seat.leaving = "signal";
     resuming_ &= !survivor.has_state;
     send(survivor.worker, Recall{ticket});
@@ -79,9 +79,9 @@ void Coordinator::lose_host(HostId host, const std::string& message) {
 void Coordinator::remove_host(HostId host, const std::string& message) {
   const std::vector<WorkerId> workers = roster_.on(host);
   for (const WorkerId worker : workers) {
-    const Stage stage = roster_.at(worker).stage;
-    monitor_waits_ &= stage != Stage::kMonitor;
-    if (stage != Stage::kMonitor && stage != Stage::kExiting) {
+    const Phase phase = roster_.at(worker).phase;
+    monitor_waits_ &= phase != Phase::kMonitor;
+    if (phase != Phase::kMonitor && phase != Phase::kExiting) {
       roster_.log_departure(worker, "host", message);
     }
   }
@@ -105,7 +105,7 @@ void Coordinator::release_idle_hosts() {
 
   std::set<HostId> busy;
   for (const auto& [worker, seat] : roster_.seats()) {
-    if (seat.stage != Stage::kMonitor) busy.insert(seat.host);
+    if (seat.phase != Phase::kMonitor) busy.insert(seat.host);
   }
   std::vector<Release> releases;
   for (const auto& item : hosts) {
@@ -163,7 +163,7 @@ bool Coordinator::judge_reports() {
   for (const auto& [worker, seat] : roster_.seats()) {
     if (seat.report) reporters.push_back(worker);
     awaited |= seat.awaited;
-    has_members |= seat.stage == Stage::kMember;
+    has_members |= seat.phase == Phase::kMember;
   }
   if (!has_members) {
     if (awaited) return false;
@@ -172,7 +172,7 @@ bool Coordinator::judge_reports() {
   for (const WorkerId worker : reporters) {
     Seat& seat = roster_.at(worker);
     seat.report.reset();
-    if (seat.stage != Stage::kMember) send(worker, Detach{});
+    if (seat.phase != Phase::kMember) send(worker, Detach{});
   }
   if (std::exchange(owes_rollback_, false) && roster_.members().empty() &&
       cursor_.step > ledger_.manifest().step()) {
@@ -199,7 +199,7 @@ void Coordinator::adopt_furthest(const std::vector<WorkerId>& reporters) {
     const Recalled& report = seat.report.value();
     halting_ |= report.halting && report.at.call == ledger_.current();
     if (report.at != furthest->at || report.request != request) continue;
-    seat.stage = Stage::kMember;
+    seat.phase = Phase::kMember;
     seat.call = report.at.call;
     seat.request = request;
     roster_.join(worker);

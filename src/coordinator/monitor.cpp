@@ -14,11 +14,11 @@ constexpr std::uint32_t kMostLossesInOneStep = 3;
 }  // namespace
 
 void Coordinator::start_monitor() {
-  if (stopping_ || !roster_.in(Stage::kMonitor).empty()) return;
+  if (stopping_ || !roster_.in(Phase::kMonitor).empty()) return;
   const auto host = std::ranges::min_element(roster_.hosts(), {}, [](const auto& item) {
     return std::pair(item.second.leaving, item.second.seniority);
   });
-  roster_.spawn(host->first, Stage::kMonitor);
+  roster_.spawn(host->first, Phase::kMonitor);
 }
 
 void Coordinator::hear_monitor(WorkerId monitor, const ToCoordinator& message) {
@@ -33,7 +33,7 @@ void Coordinator::hear_monitor(WorkerId monitor, const ToCoordinator& message) {
 }
 
 void Coordinator::release_monitor() {
-  for (const WorkerId monitor : roster_.in(Stage::kMonitor)) {
+  for (const WorkerId monitor : roster_.in(Phase::kMonitor)) {
     if (!monitor_waits_ || roster_.at(monitor).call >= ledger_.current()) continue;
     monitor_waits_ = false;
     skip(monitor);

@@ -4,11 +4,11 @@
 
 namespace ripstop {
 
-std::vector<WorkerId> Roster::in(Stage stage) const {
+std::vector<WorkerId> Roster::in(Phase phase) const {
   std::vector<std::pair<HostId, WorkerId>> ranked;
-  if (stage == Stage::kMember) ranked.reserve(seats_.size());
+  if (phase == Phase::kMember) ranked.reserve(seats_.size());
   for (const auto& [id, seat] : seats_) {
-    if (seat.stage == stage) ranked.emplace_back(seat.host, id);
+    if (seat.phase == phase) ranked.emplace_back(seat.host, id);
   }
   if (!std::ranges::is_sorted(ranked)) std::ranges::sort(ranked);
   std::vector<WorkerId> workers;
@@ -45,7 +45,7 @@ void Roster::set_target(HostId host, std::uint32_t workers) {
 std::vector<WorkerId> Roster::staff() {
   std::map<HostId, std::vector<Seat*>> by_host;
   for (auto& [id, seat] : seats_) {
-    const bool works = seat.stage != Stage::kExiting && seat.stage != Stage::kMonitor;
+    const bool works = seat.phase != Phase::kExiting && seat.phase != Phase::kMonitor;
     if (works && seat.leaving.empty()) by_host[seat.host].push_back(&seat);
   }
   std::vector<WorkerId> spawned;
@@ -60,17 +60,17 @@ std::vector<WorkerId> Roster::staff() {
     const std::uint32_t seats = host.target - std::min(host.retired, host.target);
     const std::uint32_t wanted = seats - std::min(host.finished, seats);
     for (std::size_t i = staying.size(); i < wanted; ++i) {
-      spawned.push_back(spawn(id, Stage::kStarting));
+      spawned.push_back(spawn(id, Phase::kStarting));
     }
     if (seats > 0) has_room = id;
     anyone_works |= wanted > 0 || (seats > 0 && !staying.empty());
   }
-  if (has_room && !anyone_works) spawned.push_back(spawn(*has_room, Stage::kStarting));
+  if (has_room && !anyone_works) spawned.push_back(spawn(*has_room, Phase::kStarting));
   return spawned;
 }
 
-WorkerId Roster::spawn(HostId host, Stage stage) {
-  adopt(host, last_id_ + 1).stage = stage;
+WorkerId Roster::spawn(HostId host, Phase phase) {
+  adopt(host, last_id_ + 1).phase = phase;
   effects_.emplace_back(Spawn{last_id_, host});
   return last_id_;
 }

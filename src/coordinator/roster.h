@@ -14,7 +14,7 @@
 
 namespace ripstop {
 
-enum class Stage : std::uint8_t {
+enum class Phase : std::uint8_t {
   kStarting,  ///< Running the script up to the job's present call.
   kWaiting,   ///< At a call, without the state.
   kMember,    ///< Holds the state or is loading it. Barriers wait for it.
@@ -26,7 +26,7 @@ enum class Stage : std::uint8_t {
 struct Seat {
   HostId host = 0;
   int pid = 0;  ///< 0 until its process exists.
-  Stage stage = Stage::kStarting;
+  Phase phase = Phase::kStarting;
   std::optional<Ticket> recall;    ///< Until it answers that, it speaks to an earlier coordinator.
   bool awaited = false;            ///< It is recalled, and has had the state.
   std::optional<Recalled> report;  ///< Its answer from within a call, until that is judged.
@@ -75,8 +75,8 @@ class Roster {
   [[nodiscard]] Quota& host_of(WorkerId worker) { return hosts_.at(at(worker).host); }
   [[nodiscard]] std::vector<WorkerId> on(HostId host) const;
   /// By host and then by id, which is the order of rank.
-  [[nodiscard]] std::vector<WorkerId> in(Stage stage) const;
-  [[nodiscard]] std::vector<WorkerId> members() const { return in(Stage::kMember); }
+  [[nodiscard]] std::vector<WorkerId> in(Phase phase) const;
+  [[nodiscard]] std::vector<WorkerId> members() const { return in(Phase::kMember); }
   [[nodiscard]] std::optional<WorkerId> leader() const { return leader_; }
   [[nodiscard]] std::uint32_t target() const;
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
@@ -88,7 +88,7 @@ class Roster {
 
   /// New workers are numbered after `worker`.
   void reserve(WorkerId worker) { last_id_ = std::max(last_id_, worker); }
-  WorkerId spawn(HostId host, Stage stage);
+  WorkerId spawn(HostId host, Phase phase);
   /// Takes a worker that an earlier coordinator has spawned.
   Seat& adopt(HostId host, WorkerId worker);
   void erase(WorkerId worker);

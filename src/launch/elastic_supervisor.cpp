@@ -11,7 +11,7 @@ namespace ripstop::launch {
 namespace {
 
 bool is_member(const Seat& seat) {
-  return seat.stage == Stage::kMember;
+  return seat.phase == Phase::kMember;
 }
 
 bool stays(const Seat& seat) {
@@ -215,7 +215,7 @@ void ElasticSupervisor::seat(std::vector<WorkerId> workers) {
   const std::vector<Place> places = rank(workers);
   for (const Place& place : places) {
     const WorkerId worker = workers[place.rank];
-    roster_.at(worker).stage = Stage::kMember;
+    roster_.at(worker).phase = Phase::kMember;
     processes_.at(worker).rank = place.rank;
     hooks_.send(roster_.at(worker).host, Rerank{worker, place.rank});
   }
