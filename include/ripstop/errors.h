@@ -48,4 +48,11 @@ class Dismissed : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A stage of a split model has lost all its holders, so the step in progress is void. This is no
+/// fault either. The program should unwind to `Job::next_step`, which restores an earlier state.
+class StepVoided : public std::runtime_error {
+ public:
+  StepVoided() : std::runtime_error("the job returns to its last checkpoint") {}
+};
+
 }  // namespace ripstop

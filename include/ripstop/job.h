@@ -10,8 +10,9 @@
 //
 // With GradientOptions::fused, one call to `job.update` replaces the last two lines.
 //
-// Any method that waits for other workers may throw Dismissed or JobFailed. Methods called out of
-// order throw UsageError. A Job belongs to one thread, except for `stop`.
+// Any method that waits for other workers may throw Dismissed or JobFailed, and within a step of a
+// split model StepVoided. Methods called out of order throw UsageError.
+// A Job belongs to one thread, except for `stop`.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +24,7 @@
 
 #include "ripstop/data.h"
 #include "ripstop/metric.h"
+#include "ripstop/pipeline.h"
 #include "ripstop/state.h"
 #include "ripstop/tensor.h"
 #include "ripstop/transport.h"
@@ -39,6 +41,7 @@ struct JobOptions {
   std::string device = "cpu";          ///< Where the model is.
   /// If not, workers may differ in software and hardware, and are not compared.
   bool exact = true;
+  PipelineOptions pipeline;  ///< Evaluations between calls are not split.
 };
 
 struct Step {
@@ -93,7 +96,8 @@ class Job {
   [[nodiscard]] Step step() const;
 
   /// Leaves the loop from within a step, which all workers must do. The state is copied now, but
-  /// saved only once `Worker::settle` confirms that no exception was the cause.
+  /// saved only once `Worker::settle` confirms that no exception was the cause. The loop of a split
+  /// model can be left only to fail.
   void leave_steps();
 
   /// Ends the loop on all workers at the next boundary. Any thread may call it.
@@ -138,6 +142,20 @@ class Job {
   /// Up to `count` micro-batches that `next_batch` will give if the roster stays as it is.
   /// They end with the epoch, and in a stream with the step.
   [[nodiscard]] std::vector<MicroBatch> upcoming(std::size_t count) const;
+
+  // With a split model, in place of `next_batch`
+
+  /// This worker's next task, which `hand_on` must answer, and after a backward pass `submit` too.
+  /// All stages submit the same weight, and the last one the metrics. None means that the pass is
+  /// committed.
+  std::optional<Task> next_task();
+  /// Sends the task's result to the stage after, or for a backward pass the stage before.
+  void hand_on(const Snapshot& output);
+
+  /// After a committed pass, on all workers: sends each stage its message, and returns what each
+  /// has sent to this one, valid until the next call on the Job. A stage's holders must say the
+  /// same.
+  std::vector<Snapshot> confer(std::span<const Snapshot> messages);
 
   // The committed pass, until the next one or the next boundary
 

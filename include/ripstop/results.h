@@ -17,4 +17,7 @@ std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, 
 /// Restores `state` from a file that `Worker::export_tensors` has written.
 void restore_export(const std::filesystem::path& file, State& state);
 
+/// Any safetensors file, as a private mapping that is the snapshot's `memory`. Throws StorageError.
+Snapshot map_safetensors(const std::filesystem::path& file);
+
 }  // namespace ripstop

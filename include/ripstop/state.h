@@ -1,6 +1,7 @@
 // The state that hand-overs and checkpoints carry.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,7 +19,8 @@ struct Field {
 };
 
 /// A state may have a field of this name: a JSON list of the tensors that are not expected to
-/// change. Checkpoints write those only when they have.
+/// change. Checkpoints write those only when they have. Each stage of a split model adds "@" and
+/// its number to the name.
 inline constexpr std::string_view kFrozenField = "frozen";
 
 /// Workers do not compare the tensors and fields whose names begin so.
@@ -29,6 +31,8 @@ inline constexpr std::string_view kUnauditedPrefix = "unaudited.";
 struct Snapshot {
   std::vector<Tensor> tensors;
   std::vector<Field> fields;
+  /// If set, the tensors are the receiver's own to change, and last as long as this does.
+  std::shared_ptr<const void> memory;
 };
 
 /// Everything that a step's result depends on, besides the data. A `Job` calls these methods on
@@ -42,8 +46,8 @@ class State {
   /// the next `capture`.
   virtual Snapshot capture() = 0;
 
-  /// Copies `snapshot`, which is valid only during the call. Throws MismatchError if it belongs
-  /// to another model.
+  /// Copies `snapshot`, which without `memory` is valid only during the call. Throws MismatchError
+  /// if it belongs to another model.
   virtual void restore(const Snapshot& snapshot) = 0;
 
   /// Whether this tensor of the last `capture` lies in memory that the workers have written

@@ -61,6 +61,15 @@ class Transport {
   /// disbanded. It must then keep `memory` for as long as it may still touch a parcel.
   virtual void all_to_all(Party& party, std::span<const Parcel> outgoing,
                           std::span<const Parcel> incoming, std::shared_ptr<const void> memory) = 0;
+
+  // Between the stages of a split model. These have a party of their own, which lasts beside that
+  // of `all_to_all`. Parcels match and failures are reported as there.
+
+  /// All ranks call it before the next two, at the start of each pass.
+  virtual void connect(Party& party) = 0;
+  /// Does not wait for the receiver, and keeps `memory` until the parcel is out.
+  virtual void send(Party& party, const Parcel& parcel, std::shared_ptr<const void> memory) = 0;
+  virtual void receive(Party& party, const Parcel& parcel, std::shared_ptr<const void> memory) = 0;
 };
 
 /// Sums of gradients that the program keeps itself, as on a GPU. It adds each engine that it

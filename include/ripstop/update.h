@@ -39,6 +39,8 @@ struct ParameterUpdate {
   std::uint32_t optimizer = 0;  ///< Parameters of one optimizer are clipped and skipped together.
   std::uint64_t steps = 0;      ///< Its updates so far. At 0 the moments are not read.
   Moments moments{};
+  /// With a split model, its position among the parameters of all stages. No two may share one.
+  std::uint32_t place = 0;
 };
 
 struct UpdateOptions {

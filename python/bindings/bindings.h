@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -31,6 +32,11 @@ using RawTensor = std::tuple<std::string, std::string, std::vector<std::int64_t>
 using RawFields = std::vector<std::pair<std::string, std::string>>;
 using RawSnapshot = std::pair<std::vector<RawTensor>, RawFields>;
 
+/// Keeps memory of the core alive for as long as Python refers to it.
+struct Lease {
+  std::shared_ptr<const void> memory;
+};
+
 inline void* pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
@@ -56,6 +62,7 @@ void bind_transport(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_lamb(nb::module_& module);
+void bind_pipeline(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_agent(nb::module_& module);
 void bind_launch(nb::module_& module);

@@ -14,13 +14,13 @@ using Rows = std::optional<std::vector<std::int64_t>>;
 using RawGradient = std::optional<std::pair<std::uintptr_t, Rows>>;
 using RawParameter = std::tuple<std::string, std::size_t, std::size_t>;
 using RawMetric = std::tuple<std::string, double, double>;
-/// The rule, the optimizer, the steps, and the addresses of the weights and the moments.
+/// The rule, the optimizer, the steps, the addresses of the weights and the moments, and the place.
 using RawUpdate = std::tuple<UpdateRule, std::uint32_t, std::uint64_t, std::uintptr_t,
-                             std::uintptr_t, std::uintptr_t>;
+                             std::uintptr_t, std::uintptr_t, std::uint32_t>;
 
-/// Calls a Python object's `capture` and `restore`. The object must outlive this one; holding no
+/// Calls a Python object's methods of the same names. The object must outlive this one; holding no
 /// reference keeps the two out of a cycle that the garbage collector could not see.
-class PythonState : public State {
+class PythonState : public State, public Splitter {
  public:
   explicit PythonState(nb::handle object) : object_(object) {}
 
@@ -31,7 +31,24 @@ class PythonState : public State {
 
   void restore(const Snapshot& snapshot) override {
     const nb::gil_scoped_acquire lock;
-    object_.attr("restore")(to_raw(snapshot));
+    object_.attr("restore")(to_raw(snapshot),
+                            snapshot.memory ? std::optional(Lease{snapshot.memory}) : std::nullopt);
+  }
+
+  Split survey() override {
+    const nb::gil_scoped_acquire lock;
+    return nb::cast<Split>(object_.attr("survey")());
+  }
+
+  void assign(const std::optional<Assignment>& assignment) override {
+    const nb::gil_scoped_acquire lock;
+    object_.attr("assign")(nb::cast(assignment, nb::rv_policy::copy));
+  }
+
+ protected:
+  JobOptions with_splitter(JobOptions options) {
+    options.pipeline.splitter = this;
+    return options;
   }
 
  private:
@@ -41,7 +58,7 @@ class PythonState : public State {
 class PythonJob : private PythonState, public Job {
  public:
   PythonJob(Worker& worker, nb::handle state, const JobOptions& options)
-      : PythonState(state), Job(worker, *this, options) {}
+      : PythonState(state), Job(worker, *this, with_splitter(options)) {}
 
   PythonSums sums;
 };
@@ -86,13 +103,27 @@ void submit_early(PythonJob& job, double weight, std::size_t parameter, std::uin
   job.submit_early(weight, parameter, {GradientForm::kDense, pointer(gradient)});
 }
 
+void hand_on(PythonJob& job, const RawSnapshot& output) {
+  job.hand_on(from_raw(output));
+}
+
+std::vector<RawSnapshot> confer(PythonJob& job, const std::vector<RawSnapshot>& raw) {
+  std::vector<Snapshot> messages;
+  messages.reserve(raw.size());
+  for (const RawSnapshot& message : raw) messages.push_back(from_raw(message));
+  std::vector<RawSnapshot> answers;
+  for (const Snapshot& answer : job.confer(messages)) answers.push_back(to_raw(answer));
+  return answers;
+}
+
 std::pair<std::vector<bool>, bool> update(PythonJob& job, const std::vector<RawUpdate>& raw,
                                           std::optional<double> clip_norm,
                                           std::optional<double> loss_scale) {
   std::vector<ParameterUpdate> updates;
   updates.reserve(raw.size());
-  for (const auto& [rule, optimizer, steps, weights, first, second] : raw) {
-    updates.push_back({floats(weights), rule, optimizer, steps, {floats(first), floats(second)}});
+  for (const auto& [rule, optimizer, steps, weights, first, second, place] : raw) {
+    updates.push_back(
+        {floats(weights), rule, optimizer, steps, {floats(first), floats(second)}, place});
   }
   UpdateOutcome outcome = job.update(updates, {clip_norm, loss_scale});
   return {std::move(outcome.applied), outcome.overflowed};
@@ -114,8 +145,10 @@ void bind_records(nb::module_& module) {
       .value("DENSE", GradientForm::kDense)
       .value("SPARSE", GradientForm::kSparse);
   nb::class_<JobOptions>(module, "JobOptions")
-      .def(nb::init<std::uint32_t, std::uint64_t, std::uint64_t, Place, std::string, bool>(),
-           "engines"_a, "seed"_a, "checkpoint_every"_a, "place"_a, "device"_a, "exact"_a);
+      .def(nb::init<std::uint32_t, std::uint64_t, std::uint64_t, Place, std::string, bool,
+                    PipelineOptions>(),
+           "engines"_a, "seed"_a, "checkpoint_every"_a, "place"_a, "device"_a, "exact"_a,
+           "pipeline"_a);
   nb::class_<Step>(module, "Step")
       .def_ro("index", &Step::index)
       .def_ro("epoch", &Step::epoch)
@@ -132,6 +165,10 @@ void bind_results(nb::module_& module) {
   module.def("restore_checkpoint", [](const std::filesystem::path& directory, nb::handle object) {
     PythonState state(object);
     return restore_checkpoint(directory, state);
+  });
+  module.def("map_safetensors", [](const std::filesystem::path& file) {
+    const Snapshot snapshot = map_safetensors(file);
+    return std::pair(to_raw(snapshot.tensors), Lease{snapshot.memory});
   });
   module.def("restore_export", [](const std::filesystem::path& file, nb::handle object) {
     PythonState state(object);
@@ -171,6 +208,9 @@ void bind_job(nb::module_& module) {
       .def("next_batch", &Job::next_batch, WithoutGil())
       .def("submit", &submit, "weight"_a, "gradients"_a, "metrics"_a, "tensors"_a, "shard"_a.none(),
            "loading_s"_a, WithoutGil())
+      .def("next_task", &Job::next_task, WithoutGil())
+      .def("hand_on", &hand_on, WithoutGil())
+      .def("confer", &confer, WithoutGil())
       .def("submit_early", &submit_early)
       .def("withdraw", &Job::withdraw, WithoutGil())
       .def("has_spare_core", &Job::has_spare_core)

@@ -16,6 +16,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Dismissed& error) {
     raise("Dismissed", error);
+  } catch (const StepVoided& error) {
+    raise("StepVoided", error);
   } catch (const UsageError& error) {
     raise("UsageError", error);
   } catch (const MismatchError& error) {
@@ -78,6 +80,7 @@ NB_MODULE(_core, module) {
   python::bind_data(module);
   python::bind_optimizers(module);
   python::bind_lamb(module);
+  python::bind_pipeline(module);
   python::bind_job(module);
   python::bind_agent(module);
   python::bind_launch(module);

@@ -6,11 +6,6 @@
 namespace ripstop::python {
 namespace {
 
-/// Keeps the memory of parcels alive.
-struct Lease {
-  std::shared_ptr<const void> memory;
-};
-
 auto parcels_to_raw(std::span<const Parcel> parcels) {
   std::vector<std::tuple<std::uint32_t, std::uintptr_t, std::size_t>> raw;
   raw.reserve(parcels.size());
@@ -55,6 +50,27 @@ void PythonTransport::all_to_all(Party& party, std::span<const Parcel> outgoing,
   const nb::gil_scoped_acquire lock;
   throw_unless_none(object_.attr("all_to_all")(&party, parcels_to_raw(outgoing),
                                                parcels_to_raw(incoming), Lease{std::move(memory)}));
+}
+
+void PythonTransport::connect(Party& party) {
+  const nb::gil_scoped_acquire lock;
+  throw_unless_none(object_.attr("connect")(&party));
+}
+
+void PythonTransport::send(Party& party, const Parcel& parcel, std::shared_ptr<const void> memory) {
+  move("send", party, parcel, std::move(memory));
+}
+
+void PythonTransport::receive(Party& party, const Parcel& parcel,
+                              std::shared_ptr<const void> memory) {
+  move("receive", party, parcel, std::move(memory));
+}
+
+void PythonTransport::move(const char* method, Party& party, const Parcel& parcel,
+                           std::shared_ptr<const void> memory) {
+  const nb::gil_scoped_acquire lock;
+  throw_unless_none(
+      object_.attr(method)(&party, parcels_to_raw({&parcel, 1}).front(), Lease{std::move(memory)}));
 }
 
 void PythonSums::clear() {

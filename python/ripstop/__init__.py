@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ripstop.job import Job
     from ripstop.metrics import Metric
     from ripstop.monitor import Monitor
+    from ripstop.pipeline.options import Pipeline
+    from ripstop.pretrained import load_weights
     from ripstop.randomness import seed
     from ripstop.session import is_leader
     from ripstop.side_effects import once
@@ -33,6 +35,7 @@ __all__ = [
     "Metric",
     "MismatchError",
     "Monitor",
+    "Pipeline",
     "RipstopError",
     "Step",
     "StorageError",
@@ -42,6 +45,7 @@ __all__ = [
     "compat",
     "digest",
     "is_leader",
+    "load_weights",
     "once",
     "seed",
     "steps_per_epoch",
@@ -55,11 +59,13 @@ _MODULES = {
     "Job": "job",
     "Metric": "metrics",
     "Monitor": "monitor",
+    "Pipeline": "pipeline.options",
     "Step": "step",
     "Stream": "stream",
     "Trainer": "trainer",
     "digest": "weights",
     "is_leader": "session",
+    "load_weights": "pretrained",
     "once": "side_effects",
     "seed": "randomness",
     "steps_per_epoch": "data",

@@ -114,9 +114,70 @@ class Place:
     shards: str
     def __init__(self, step: int, epoch: int, step_in_epoch: int, shards: str, /) -> None: ...
 
+class Schedule(enum.Enum):
+    ONE_FORWARD_ONE_BACKWARD = ...
+    GPIPE = ...
+    SERIAL = ...
+
+class Balance(enum.Enum):
+    TIME = ...
+    MEMORY = ...
+
+class PipelineOptions:
+    def __init__(self, stages: int = 1, schedule: Schedule = ...) -> None: ...
+
+class Layer:
+    def __init__(
+        self,
+        name: str,
+        can_begin_stage: bool,
+        time_s: float,
+        parameters: int,
+        trained_bytes: int,
+        fixed_bytes: int,
+        activation_bytes: int,
+    ) -> None: ...
+
+class PartitionGoal:
+    def __init__(
+        self,
+        stages: int,
+        engines: int,
+        schedule: Schedule,
+        recompute: bool,
+        balance: Balance,
+        capacity_bytes: int | None,
+    ) -> None: ...
+
+class Split:
+    layout: str
+
+class Assignment:
+    stage: int
+    split: Split
+
+class Task:
+    backward: bool
+    first: bool
+    batch: MicroBatch
+    received: RawSnapshot
+
+def partition(layers: Sequence[Layer], goal: PartitionGoal, /) -> list[int]: ...
+def split_of(
+    layers: Sequence[Layer], firsts: Sequence[int], goal: PartitionGoal, layout: str, /
+) -> Split: ...
+def map_safetensors(path: Path, /) -> tuple[list[RawTensor], Lease]: ...
+
 class JobOptions:
     def __init__(
-        self, engines: int, seed: int, checkpoint_every: int, place: Place, device: str, exact: bool
+        self,
+        engines: int,
+        seed: int,
+        checkpoint_every: int,
+        place: Place,
+        device: str,
+        exact: bool,
+        pipeline: PipelineOptions,
     ) -> None: ...
 
 class Step:
@@ -226,13 +287,16 @@ class Job:
         shard: ShardProgress | None,
         loading_s: float,
     ) -> None: ...
+    def next_task(self) -> Task | None: ...
+    def hand_on(self, output: RawSnapshot, /) -> None: ...
+    def confer(self, messages: Sequence[RawSnapshot], /) -> list[RawSnapshot]: ...
     def submit_early(self, weight: float, parameter: int, address: int, /) -> None: ...
     def withdraw(self) -> None: ...
     def has_spare_core(self) -> bool: ...
     def update_is_shared(self) -> bool: ...
     def update(
         self,
-        updates: Sequence[tuple[UpdateRule, int, int, int, int, int]],
+        updates: Sequence[tuple[UpdateRule, int, int, int, int, int, int]],
         clip_norm: float | None,
         loss_scale: float | None,
     ) -> tuple[list[bool], bool]: ...

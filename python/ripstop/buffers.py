@@ -1,6 +1,7 @@
 """A model's buffers, such as BatchNorm's statistics, across the micro-batches of a pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -48,14 +49,38 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
                 yield Slot(plain_name(f"{prefix}.{key}" if prefix else key), module, key)
 
 
+def _copies_of(slots: Iterable[Slot]) -> list[tuple[Slot, Tensor | None]]:
+    return [(slot, None if (now := slot.get()) is None else now.detach().clone()) for slot in slots]
+
+
+class BufferCopies:
+    """One micro-batch's own, where several are between their forward and backward passes."""
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self._copies = _copies_of(slots)
+
+    def current(self) -> dict[str, Tensor]:
+        return {slot.name: copy for slot, copy in self._copies if copy is not None}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, (slot, copy) in enumerate(self._copies):
+            self._copies[index] = slot, slot.get()
+            slot.module._buffers[slot.key] = copy
+
+
 class CommittedBuffers:
     """A copy of the buffers, from which every micro-batch of a pass starts."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._copies = [
-            (slot, None if (buffer := slot.get()) is None else buffer.detach().clone())
-            for slot in slots_of(model)
-        ]
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self._copies = _copies_of(slots)
 
     def current(self) -> dict[str, Tensor]:
         return {slot.name: now for slot, _ in self._copies if (now := slot.get()) is not None}

@@ -84,6 +84,7 @@ class Connection:
         self._notes = _Notes()
         self._tasks: queue.SimpleQueue[Callable[[Any], None] | None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._sends: queue.SimpleQueue[tuple[dist.Work, object] | None] | None = None
         threading.Thread(target=self._serve, name="ripstop-exchange", daemon=True).start()
         rank, size, address = party.rank, party.size, party.address
         limit_s = _CONNECT_S if gpu is None else _CONNECT_GPUS_S
@@ -123,6 +124,13 @@ class Connection:
             time.sleep(0)
         work.wait()
 
+    def see_through(self, send: dist.Work, memory: object) -> None:
+        """For a task that does not wait for its send. If that fails, the receiver says so."""
+        if self._sends is None:
+            self._sends = queue.SimpleQueue()
+            threading.Thread(target=_see_through, args=[self._sends], daemon=True).start()
+        self._sends.put((send, memory))
+
     def close(self) -> None:
         if self.closed:
             return
@@ -146,6 +154,8 @@ class Connection:
             self._results.put(failure)
             if failure is not None:
                 break
+        if self._sends is not None:
+            self._sends.put(None)
         self._group = None
 
     def _form(self, rank: int, size: int, address: str, gpu: torch.device | None) -> None:
@@ -159,6 +169,13 @@ class Connection:
             self._group.eager_connect_single_device(gpu)  # From here on, `close` can abort it.
         else:
             self._group = gloo_group(notes, rank, size, address)
+
+
+def _see_through(sends: "queue.SimpleQueue[tuple[dist.Work, object] | None]") -> None:
+    while (send := sends.get()) is not None:
+        with suppress(RuntimeError):
+            send[0].wait()
+        del send
 
 
 def gloo_group(notes: Store, rank: int, size: int, address: str) -> Any:

@@ -1,8 +1,8 @@
 """Which device a worker trains on, and how the model and the batches get there."""
 
-import copy
 import os
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ripstop import randomness
 from ripstop.errors import UsageError
 from ripstop.runs import DEVICES_VARIABLE
+from ripstop.tensors import is_aligned, is_borrowed
 
 _assigned: torch.device | None = None
 _current = torch.device("cpu")
@@ -49,6 +50,13 @@ def current() -> torch.device:
     return _current
 
 
+def choose() -> torch.device:
+    """This worker's device, for a Job that moves its model itself."""
+    global _current
+    _current = _assigned or _choices()[0]
+    return _current
+
+
 def place(
     model: nn.Module, optimizers: Sequence[Optimizer], companions: Sequence[nn.Module]
 ) -> torch.device:
@@ -63,6 +71,9 @@ def place(
         _current = present[0]
         return _current
     device = _current = present[0] if on_gpu and not chosen else _assigned or _choices()[0]
+    for parameter in parameters:
+        if parameter.is_cpu and is_borrowed(parameter) and not is_aligned(parameter):
+            parameter.data = parameter.data.clone()  # As it would be in a stage.
     if device.type == "cuda" or on_gpu:
         for module in (model, *companions):
             module.to(device)
@@ -74,9 +85,9 @@ def place(
     return device
 
 
-def configure(parameters: Iterable[Tensor], *, exact: bool) -> str:
-    """Sets up the GPUs that hold `parameters`. Returns what decides their bits, or "CPU"."""
-    gpus = sorted({parameter.device.index for parameter in parameters if parameter.is_cuda})
+def configure(used: Iterable[torch.device], *, exact: bool) -> str:
+    """Sets up the GPUs among them. Returns what decides their bits, or "CPU"."""
+    gpus = sorted({device.index for device in used if device.type == "cuda"})
     randomness.use_generators([torch.cuda.default_generators[index] for index in gpus])
     if not gpus:
         return "CPU"
@@ -92,30 +103,34 @@ def _prepare_cublas() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
-def move(batch: Any, device: torch.device) -> Any:
+def move(batch: Any, device: torch.device, *, copy: bool = False) -> Any:
     """The batch, with every tensor in its containers on `device`."""
-    if device == torch.device("cpu"):
+    if device == torch.device("cpu") and not copy:
         return batch
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=True)
+        return batch.to(device, non_blocking=True, copy=copy)
     if isinstance(batch, Mapping):
-        moved = {key: move(item, device) for key, item in batch.items()}
+        moved = {key: move(item, device, copy=copy) for key, item in batch.items()}
         if not isinstance(batch, MutableMapping):
             return moved
-        same_kind = copy.copy(batch)
+        same_kind = shallow_copy(batch)
         same_kind.update(moved)
         return same_kind
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return type(batch)(*(move(item, device) for item in batch))
+        return type(batch)(*(move(item, device, copy=copy) for item in batch))
     if type(batch) in (list, tuple):
-        return type(batch)(move(item, device) for item in batch)
+        return type(batch)(move(item, device, copy=copy) for item in batch)
     return batch.to(device) if callable(getattr(batch, "to", None)) else batch
 
 
 def advice_for(error: object) -> str | None:
     """The way out of an exception that a device has caused."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return "Halve batch_size and double engines, which keeps the global batch as it is."
+    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    if refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return (
+            "Halve batch_size and double engines, which keeps the global batch as it is. Or give "
+            'the Trainer more stages, and Pipeline(balance="memory", recompute=True).'
+        )
     if isinstance(error, RuntimeError) and "deterministic implementation" in str(error):
         return "Use another operation, or give up equal bits with exact=False."
     return None

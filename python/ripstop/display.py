@@ -36,6 +36,16 @@ def _has_tensorboard() -> bool:
     return spec is not None and spec.origin is not None
 
 
+def _stage(numbered: tuple[int, dict[str, Any]]) -> str:
+    number, stage = numbered
+    span = " to ".join(dict.fromkeys((stage["first_layer"], stage["last_layer"])))
+    return (
+        f"  stage {number}: {span}; {counted(stage['layers'], 'layer')}, "
+        f"{stage['parameters']:,} parameters, about {stage['time_s'] * 1000:.1f} ms a micro-batch "
+        f"and {stage['memory_bytes'] / 1e6:,.1f} MB"
+    )
+
+
 class Display:
     """A closed pipe or terminal never disturbs the job. Any thread may call the methods."""
 
@@ -44,7 +54,7 @@ class Display:
     ) -> None:
         """With `quiet_as`, it shows only that host's own events until the host takes over."""
         self._quiet_as = quiet_as
-        self._networked = False
+        self._networked = self._split = False
         self._directory = directory
         self._shares_process = shares_process
         self._lock = threading.RLock()
@@ -75,7 +85,11 @@ class Display:
             case "resume":
                 return f"resuming {self._directory} from its checkpoint at step {event['step']}"
             case "rollback":
-                return f"no worker holds the state; rolling back to step {event['step']}"
+                lost = "a stage" if self._split else "the state"
+                return f"no worker holds {lost}; rolling back to step {event['step']}"
+            case "split":
+                self._split = True
+                return "\n".join(["the model is split:", *map(_stage, enumerate(event["stages"]))])
             case "join" if not self._shares_process:
                 now = counted(event["workers"], "worker")
                 return f"{self._worker(event)} joined; {now}"

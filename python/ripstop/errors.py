@@ -28,6 +28,10 @@ class Dismissed(SystemExit):
     """The job no longer needs this worker, so the script ends here."""
 
 
+class StepVoided(BaseException):
+    """A stage has lost all its holders. The Trainer drops the step, and the job rolls back."""
+
+
 def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {choices}, but is {value!r}.")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ripstop import _core, devices, randomness
-from ripstop.buffers import CommittedBuffers
+from ripstop.buffers import CommittedBuffers, slots_of
 from ripstop.errors import UsageError
 from ripstop.loader import Loader
 from ripstop.source import Order
@@ -42,10 +42,10 @@ def evaluate(
     device: torch.device,
 ) -> dict[str, Any]:
     """Runs this worker's batches, or shards, of the evaluation that `core` has begun."""
-    buffers = CommittedBuffers(model)
-    with _eval_mode(model), torch.no_grad(), randomness.preserved():
+    buffers = CommittedBuffers(slots_of(model))
+    with evaluating(model):
         while (batch := core.next_batch()) is not None:
-            share = _Share(gather)
+            share = Share(gather)
             order: Order | None = Order.of(batch)
             while order is not None:
                 started = time.perf_counter()
@@ -58,11 +58,15 @@ def evaluate(
                     buffers.reset()
                 order = loaded.following
             share.submit(core, streamed=loader.source.streamed)
+    return results_of(core)
+
+
+def results_of(core: _core.Job) -> dict[str, Any]:
     gathered = {name: tensor.clone() for name, tensor in borrow(core.tensors()).items()}
     return {name: mean for name, mean, _ in core.metrics()} | gathered
 
 
-class _Share:
+class Share:
     """The results of one batch, or of all the batches of a shard."""
 
     def __init__(self, gather: bool) -> None:
@@ -114,11 +118,12 @@ def _joined(name: str, parts: list[Tensor]) -> Tensor:
 
 
 @contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        yield
+        with torch.no_grad(), randomness.preserved():
+            yield
     finally:
         for module, training in modes:
             if module.training != training:

@@ -1,7 +1,7 @@
 """The fused update of SGD, Adam and AdamW, which the core makes straight from the step's sums."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,7 +16,7 @@ from ripstop.moments import Loan, Slot
 from ripstop.tensors import is_dense
 
 _MOMENT_NAMES = ((), ("momentum_buffer",), ("exp_avg", "exp_avg_sq"))
-_LEFT_ALONE = (_core.UpdateRule(_core.UpdateMethod.SGD, lr=0), 0, 0, 0, 0, 0)
+_LEFT_ALONE = (_core.UpdateRule(_core.UpdateMethod.SGD, lr=0), 0, 0, 0, 0, 0, 0)
 _HOOKS = [f"_optimizer_{e}_{t}_hooks" for e in ("step", "state_dict") for t in ("pre", "post")]
 
 
@@ -54,12 +54,15 @@ def _attachments(optimizers: Sequence[Optimizer]) -> Iterator[str]:
             yield f"{name} has hooks"
 
 
-def hindrance_in(optimizers: Sequence[Optimizer]) -> str:
-    """What keeps these from the fused update, or "". It follows from the carried state alone."""
-    return next(_hindrances(optimizers), "")
+def hindrance_in(optimizers: Sequence[Optimizer], held: set[Tensor] | None = None) -> str:
+    """What keeps these from the fused update, or "". It follows from the carried state alone.
+
+    A stage looks only at the parameters that it has `held`.
+    """
+    return next(_hindrances(optimizers, held), "")
 
 
-def _hindrances(optimizers: Sequence[Optimizer]) -> Iterator[str]:
+def _hindrances(optimizers: Sequence[Optimizer], held: set[Tensor] | None) -> Iterator[str]:
     extents = []
     for optimizer in optimizers:
         name = type(optimizer).__name__
@@ -75,7 +78,7 @@ def _hindrances(optimizers: Sequence[Optimizer]) -> Iterator[str]:
             if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
                 yield f"{name} has a tensor for lr or betas"
             for parameter in group["params"]:
-                if parameter.requires_grad:
+                if parameter.requires_grad and (held is None or parameter in held):
                     yield from _hindrances_of(parameter)
                     if id(parameter) not in lent and not _is_usual(optimizer, parameter, state):
                         yield "the optimizer's state is not of the usual form"
@@ -142,10 +145,14 @@ class FusedUpdate:
         self,
         core: _core.Job,
         parameters: Sequence[Tensor],
+        among: Iterable[Tensor],
         clip_norm: float | None,
         loss_scale: float | None,
     ) -> tuple[bool, bool]:
-        """Follows a pass over `parameters`. Returns whether any was updated, or overflowed."""
+        """Follows a pass over `parameters`, which are `among` those of all stages.
+
+        Returns whether any was updated, or overflowed.
+        """
         shared = core.update_is_shared()
         # The shapes and places of all, and the names, say where the core has which moments.
         terms = core, [(id(p), p.shape, p.stride()) for p in parameters]
@@ -156,6 +163,7 @@ class FusedUpdate:
         self._end_stray_loans()
 
         updates = [_LEFT_ALONE] * len(parameters)
+        places = {parameter: place for place, parameter in enumerate(among)}
         for number, share in enumerate(shares):
             for slot, rule, own in zip(share.slots, share.rules, share.own, strict=True):
                 if not (shared or own):
@@ -163,8 +171,8 @@ class FusedUpdate:
                         continue
                     own += [slot.new_moment() for _ in slot.names]
                 first, second = [*(moment.data_ptr() for moment in own), 0, 0][:2]
-                weights = slot.parameter.data_ptr()
-                updates[slot.index] = rule, number, slot.steps, weights, first, second
+                weights, place = slot.parameter.data_ptr(), places[slot.parameter]
+                updates[slot.index] = rule, number, slot.steps, weights, first, second, place
         applied, overflowed = core.update(updates, clip_norm, loss_scale)
         torch.autograd.graph.increment_version(
             [parameter for parameter, done in zip(parameters, applied, strict=True) if done]

@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -45,6 +46,11 @@ class History:
         row |= {f"val_{name}": value for name, value in validation.items()}
         self.text = json.dumps([*self.rows(), row])
         self._sums = {}
+
+    def change_weights(self, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+        """By which a stage keeps only its own part of the best model."""
+        if self.best is not None:
+            self.best = replace(self.best, state_dict=change(self.best.state_dict))
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.text, "sums": self._sums, "best": self.best and vars(self.best)}

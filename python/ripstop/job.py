@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -34,9 +35,11 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     dataset: Any
     loader: Loader
+    batch_size: int | None
+    """None with a batch sampler."""
     epochs: int
     max_steps: int
     shuffle: bool
@@ -89,7 +92,7 @@ class Job:
         self._checkpoint_every = 0
         if checkpoint_every is not None:
             self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
-        self._carried = CarriedState(
+        self._carried = self._carry(
             model if isinstance(model, nn.Module) else nn.ModuleList(models),
             listed("optimizer", optimizer, Optimizer),
             state or {},
@@ -104,6 +107,25 @@ class Job:
         self._recorded_result = ""
         self._last_stream: object = None
         self._start_from(_core.Place(0, 0, 0, ""))
+
+    # A split model's Job overrides the next five.
+
+    def _carry(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], objects: Mapping[str, Stateful]
+    ) -> CarriedState:
+        return CarriedState(model, optimizers, objects)
+
+    def _devices(self) -> list[torch.device]:
+        return [parameter.device for parameter in self._carried.parameters().values()]
+
+    def _pipeline(self) -> _core.PipelineOptions:
+        return _core.PipelineOptions()
+
+    def _evaluate(
+        self, core: _core.Job, loader: Loader, fn: evaluation.Evaluator, *, gather: bool
+    ) -> dict[str, Any]:
+        model = self._carried.model
+        return evaluation.evaluate(core, model, loader, fn, gather=gather, device=self.device)
 
     def _place_model(self) -> None:
         self.device = devices.place(self._carried.model, self._carried.optimizers, self._companions)
@@ -147,12 +169,12 @@ class Job:
                 place=self._where(),
                 device=str(self.device),
                 exact=self._exact,
+                pipeline=self._pipeline(),
             )
             if callable(self._engines):  # Any number of workers may come to share the cores.
                 current.worker.threads_for(_core.MAX_WORKERS)
             self._session, self._core = current, _core.Job(current.worker, self._carried, options)
-        parameters = self._carried.parameters().values()
-        current.state_environment(devices.configure(parameters, exact=self._exact))
+        current.state_environment(devices.configure(self._devices(), exact=self._exact))
         current.apply_threads()
         return current, self._core
 
@@ -197,9 +219,10 @@ class Job:
             if source.streamed:
                 raise UsageError("a stream has no indices for a sampler. Order it in its source.")
             draw = data.drawing(order, batched=batch_sampler is not None)
-        call = _Call(
+        call = Call(
             dataset,
             Loader(source, loader_workers),
+            batch_size=batch_size,
             epochs=_limit("epochs", 1 if epochs is None and max_steps is None else epochs),
             max_steps=_limit("max_steps", max_steps),
             shuffle=bool(shuffle) and draw is None,
@@ -215,7 +238,7 @@ class Job:
 
         return Steps(begin)
 
-    def _options_for(self, call: _Call) -> _core.StepsOptions:
+    def _options_for(self, call: Call) -> _core.StepsOptions:
         source = call.loader.source
         continues = call.dataset is self._last_stream
         self._last_stream = call.dataset if source.streamed else None
@@ -230,7 +253,7 @@ class Job:
             draw=call.draw,
         )
 
-    def _run(self, call: _Call) -> Generator[Step, None, None]:
+    def _run(self, call: Call) -> Generator[Step, None, None]:
         current, core = self._begin_call()
         loop = Loop(
             current,
@@ -303,9 +326,7 @@ class Job:
             options = loader.source.options(self._engines_in(0), fingerprint=not current.in_loop)
             core.begin_evaluation(options, bool(gather))
             current.apply_threads()
-            return evaluation.evaluate(
-                core, self._carried.model, loader, fn, gather=gather, device=self.device
-            )
+            return self._evaluate(core, loader, fn, gather=gather)
 
     # For the session
 

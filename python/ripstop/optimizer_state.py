@@ -1,6 +1,6 @@
 """An optimizer's state and groups, with parameters by name instead of by position."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +10,9 @@ from ripstop import moments
 from ripstop.values import is_code
 
 
-def capture(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+def capture(
+    optimizer: Optimizer, parameters: Mapping[str, Tensor], holds: Callable[[str], bool]
+) -> dict[str, Any]:
     name_of = {parameter: name for name, parameter in parameters.items()}
     with moments.viewed(optimizer):
         packed = optimizer.state_dict()
@@ -19,8 +21,9 @@ def capture(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str,
         for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=True)
         for index, parameter in zip(saved["params"], group["params"], strict=True)
     }
+    state = {names.get(key, key): value for key, value in packed["state"].items()}
     return packed | {
-        "state": {names.get(key, key): value for key, value in packed["state"].items()},
+        "state": {name: value for name, value in state.items() if holds(name)},
         "param_groups": [
             group | {"params": [names[index] for index in group["params"]]}
             for group in packed["param_groups"]

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
-from torch.optim import Optimizer
+from torch import Tensor
 
-from ripstop.errors import MismatchError, one_of
+from ripstop.errors import MismatchError, UsageError, one_of
 
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,24 +38,23 @@ class Precision:
     def loss_scale(self) -> float | None:
         return self._scaler.get_scale() if self.scales else None
 
-    def unscale(self, optimizers: Sequence[Optimizer]) -> None:
-        """Each must have a gradient."""
-        if self.scales:
-            self._scaler.scale(
-                torch.zeros((), device=self._kind)
-            )  # It sets itself up on first use.
-            for optimizer in optimizers:
-                self._scaler.unscale_(optimizer)
-
-    def step(self, optimizers: Sequence[Optimizer]) -> None:
-        """Skips those whose gradient has overflowed, and adapts the scale."""
-        for optimizer in optimizers:
-            self._scaler.step(optimizer)
-        if optimizers:
-            self._scaler.update()
+    def unscale(self, gradients: Sequence[Tensor]) -> bool:
+        """Returns whether one of them has overflowed."""
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for gradient in gradients:
+            if gradient.dtype == torch.float16:
+                raise UsageError('precision="fp16" needs float32 weights. Leave out .half().')
+            entries = gradient._values() if gradient.is_sparse else gradient
+            groups.setdefault((gradient.device, gradient.dtype), []).append(entries)
+        flags = []
+        for (device, _), group in groups.items():
+            flags.append(torch.zeros((), dtype=torch.float32, device=device))
+            inverse = torch.full_like(flags[-1], 1 / self._scaler.get_scale())
+            torch._amp_foreach_non_finite_check_and_unscale_(group, flags[-1], inverse)
+        return any(flags)
 
     def adapt(self, overflowed: bool) -> None:
-        """Does to the scale what `step` does, after an update that was made elsewhere."""
+        """Follows an update, or one that was skipped."""
         if not self.scales:
             return
         state = self._scaler.state_dict()

@@ -4,9 +4,11 @@ import os
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ripstop.errors import whole_number
 
@@ -51,6 +53,26 @@ def reseed(value: int) -> None:
     # The halves are swapped, or NumPy and `random` would give the same numbers.
     np.random.seed([value >> 32, value & 0xFFFFFFFF])
     random.seed(value)
+
+
+def state() -> tuple[list[Tensor], list[Any]]:
+    """Of all generators, as tensors and plain values."""
+    numpy_state: Any = np.random.get_state()
+    version, words, gauss = random.getstate()
+    arrays = numpy_state[1], np.array(words, dtype=np.uint32)
+    torch_states = [g.get_state() for g in (torch.default_generator, *_on_devices)]
+    return [*map(torch.from_numpy, arrays), *torch_states], [version, gauss, *numpy_state[2:]]
+
+
+def set_state(tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
+    keys, words, *torch_states = tensors
+    version, gauss, *numpy_rest = values
+    np.random.set_state(("MT19937", keys.numpy(), *numpy_rest))
+    random.setstate((version, tuple(words.tolist()), gauss))
+    for generator, saved in zip(
+        (torch.default_generator, *_on_devices), torch_states, strict=False
+    ):
+        generator.set_state(saved)
 
 
 @contextmanager

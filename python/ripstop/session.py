@@ -14,6 +14,7 @@ import torch
 
 from ripstop import _core
 from ripstop.connection import Connections
+from ripstop.errors import StepVoided
 from ripstop.launchers import torchrun
 from ripstop.tensors import Outgoing
 from ripstop.transport import Transport
@@ -109,7 +110,11 @@ class Session:
     def passing(self) -> Iterator[None]:
         """Surrounds a pass over micro-batches. One that an exception leaves never ends."""
         self._in_pass = True
-        yield
+        try:
+            yield
+        except StepVoided:
+            self._in_pass = False
+            raise
         self._in_pass = False
 
     def note_exception(self, error: BaseException) -> None:

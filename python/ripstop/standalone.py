@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ripstop import _core, devices
 from ripstop.display import Display
-from ripstop.errors import Dismissed, JobFailed, MismatchError
+from ripstop.errors import Dismissed, JobFailed, MismatchError, StepVoided
 from ripstop.launchers import torchrun
 from ripstop.runs import STOPPED_STATUS, claim_own_folder, release_own_folder
 from ripstop.session import Session
@@ -83,8 +83,8 @@ class StandaloneSession(Session):
         try:
             with super().passing():
                 yield
-        except GeneratorExit:
-            raise  # `training` is about to learn whether the outer loop goes on.
+        except (GeneratorExit, StepVoided):
+            raise  # The outer loop may go on, and `training` learns if it does not.
         except BaseException as error:
             self.note_exception(error)
             raise

@@ -1,13 +1,14 @@
 """The state that hand-overs and checkpoints carry."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ripstop import optimizer_state, values
-from ripstop.buffers import slots_of
+from ripstop import _core, optimizer_state, values
+from ripstop.buffers import Slot, slots_of
 from ripstop.errors import MismatchError, RipstopError, UsageError
 from ripstop.tensors import Outgoing, RawSnapshot, borrow, storable
 from ripstop.weights import plain_name
@@ -54,9 +55,33 @@ class CarriedState:
         others = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
         return named | {f"optimizer.parameter.{i}": p for i, p in enumerate(others)}
 
+    # A split model's state overrides the next six.
+
+    def held(self) -> dict[str, Tensor]:
+        """The parameters that this worker has."""
+        return self.parameters()
+
+    def slots(self) -> list[Slot]:
+        """Likewise for the buffers."""
+        return list(slots_of(self.model))
+
+    def own_weights(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Likewise for the model's state_dict."""
+        return dict(state_dict)
+
+    def _holds(self, name: str) -> bool:
+        return True
+
+    def _label(self, name: str, *, differs: bool) -> str:
+        """The name of a field, which perhaps `differs` from stage to stage."""
+        return name
+
+    def _load(self, parameter: Tensor, saved: Tensor, *, may_keep: bool) -> None:
+        storable(parameter).copy_(saved)
+
     def spoilt_parameter(self) -> str | None:
         """The name of a trained parameter with a NaN in it."""
-        trained = ((name, p.detach()) for name, p in self.parameters().items() if p.requires_grad)
+        trained = ((name, p.detach()) for name, p in self.held().items() if p.requires_grad)
         # The sum is only the quick way to a no.
         return next((name for name, p in trained if p.sum().isnan() and p.isnan().any()), None)
 
@@ -94,6 +119,7 @@ class CarriedState:
             name: module
             for name, module in self._modules().items()
             if type(module).get_extra_state is not nn.Module.get_extra_state
+            and self._holds(f"model.{name}._extra_state")
         }
 
     def capture(self) -> RawSnapshot:
@@ -103,8 +129,8 @@ class CarriedState:
                 "and the model, or start anew with a lower learning rate."
             )
         parameters = self.parameters()
-        tensors = dict(parameters)
-        for slot in slots_of(self.model):
+        tensors = self.held()
+        for slot in self.slots():
             if (buffer := slot.get()) is not None:
                 tensors[f"model.{slot.name}"] = buffer
         parts = {
@@ -115,33 +141,49 @@ class CarriedState:
                 name: module.get_extra_state()
                 for name, module in self._modules_with_extra_state().items()
             },
-            "optimizers": [optimizer_state.capture(item, parameters) for item in self.optimizers],
+            "optimizers": [
+                optimizer_state.capture(item, parameters, self._holds) for item in self.optimizers
+            ],
             "job.state": self.variables,
         }
         parts |= {_key(name, item): item.state_dict() for name, item in self.objects.items()}
-        fields = [
-            (name, values.encode(part, name, tensors, skip_code=name != "job.state"))
+        fields = {
+            name: values.encode(part, name, tensors, skip_code=name != "job.state")
             for name, part in parts.items()
-        ]
-        fields.append(("frozen", values.encode(self._frozen(tensors), "frozen", {})))
+        }
+        fields["frozen"] = values.encode(self._frozen(tensors), "frozen", {})
         self._outgoing = Outgoing(tensors)
-        return self._outgoing.raw, fields
+        by_stage = {"frozen", "extra_state", *self._sized_like_model()}
+        labelled = [(self._label(n, differs=n in by_stage), text) for n, text in fields.items()]
+        return self._outgoing.raw, labelled
+
+    def _sized_like_model(self) -> set[str]:
+        """The fields with tensors for each parameter."""
+        objects = self.objects.items()
+        return {"optimizers", *(_key(n, o) for n, o in objects if hasattr(o, "change_weights"))}
 
     def release(self) -> None:
         """Frees the copies that the last `capture` had to make."""
         self._outgoing = None
 
-    def restore(self, snapshot: RawSnapshot) -> None:
-        tensors = borrow(snapshot[0])
-        parts = {name: values.decode(text, tensors) for name, text in snapshot[1]}
+    def restore(self, snapshot: RawSnapshot, memory: _core.Lease | None = None) -> None:
+        """With `memory`, large tensors may stay where they are."""
+        tensors = borrow(snapshot[0], memory)
+        kept = self._sized_like_model() if memory else set()
+        parts: dict[str, Any] = {}
+        for label, text in snapshot[1]:
+            name = re.sub(r"@\d+$", "", label)
+            part = values.decode(text, tensors, copy=name not in kept)
+            parts[name] = _joined(parts[name], part) if name in parts else part
         parameters = self.parameters()
         _check_outline(parts["outline"], self._outline(parameters))
 
         trainable, training = set(parts["requires_grad"]), set(parts["training"])
         for name, parameter in parameters.items():
-            storable(parameter).copy_(tensors[name])
+            if self._holds(name):
+                self._load(parameter, tensors[name], may_keep=memory is not None)
             parameter.requires_grad_(name in trainable)
-        for slot in slots_of(self.model):
+        for slot in self.slots():
             slot.set(tensors.get(f"model.{slot.name}"))
         for name, module in self.model.named_modules():
             module.training = plain_name(name) in training
@@ -157,6 +199,15 @@ class CarriedState:
 
 def _key(name: str, item: Stateful) -> str:
     return f"{'state' if getattr(item, 'audited', True) else 'unaudited'}.{name}"
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """What two stages have of one field. Where both have a value, it is the same."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        first.update({k: _joined(first[k], v) if k in first else v for k, v in second.items()})
+    elif isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        first[:] = map(_joined, first, second)
+    return first
 
 
 def _check_outline(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:

@@ -34,6 +34,7 @@ _COLUMNS: list[tuple[str, str, Callable[[dict[str, Any]], object]]] = [
     ("host", "<", lambda worker: _name(worker["host"])),
     ("pid", ">", lambda worker: worker["pid"]),
     ("device", "<", lambda worker: _name(worker["device"])),
+    ("stage", ">", lambda worker: "-" if worker["stage"] is None else worker["stage"]),
     ("engines", ">", lambda worker: worker["engines"]),
     ("step time", ">", lambda worker: _step_time(worker["step_time_s"])),
     ("loading", ">", lambda worker: _share(worker["loading"])),
@@ -87,6 +88,8 @@ def describe(directory: Path, status: _Status) -> str:
 def _table(workers: list[dict[str, Any]]) -> list[str]:
     columns = []
     for heading, alignment, cell in _COLUMNS:
+        if heading == "stage" and all(worker.get("stage") is None for worker in workers):
+            continue
         cells = [heading, *(str(cell(worker)) for worker in workers)]
         width = max(map(len, cells))
         columns.append([f"{text:{alignment}{width}}" for text in cells])

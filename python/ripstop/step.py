@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ from ripstop.source import Loaded, Order
 from ripstop.state import CarriedState
 from ripstop.tensors import Outgoing, borrow
 
+if TYPE_CHECKING:
+    from ripstop.pipeline.conference import Conference
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -38,7 +42,7 @@ class Loop:
 
 
 @dataclass
-class _Body:
+class Body:
     """What the inner loop's body has said about its micro-batch."""
 
     loaded: Loaded
@@ -75,43 +79,49 @@ class Step:
         self._loss_scale: float | None = None
         self._fused = False  # The gradient stays in the core, for the fused update.
         self._one_backward = False
+        self._conference: Conference | None = None  # With a split model.
         self._loop = loop
         self._mark = BoundaryMark(loop.state)
         self._buffers: CommittedBuffers | None = None  # During a pass.
-        self._body: _Body | None = None
+        self._body: Body | None = None
         self._sums: DeviceSums | None = None
         self._means: dict[str, tuple[float, float]] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         loop = self._loop
-        core, gradients = loop.core, loop.gradients
-        if core.step_index() > self.index + 1:
-            raise UsageError(f"step {self.index} has ended.")
-        with loop.session.passing():
-            parameters = list(loop.state.parameters().values())
-            if self._plan.on_devices:
-                self._sums = DeviceSums(parameters, loop.session.connections, exact=loop.exact)
-            core.begin_gradient(gradients.begin(parameters), self._sums, self._fused)
-            self._mark.begin_pass()
-            buffers = self._buffers = CommittedBuffers(loop.state.model)
-            gradients.clear()
-            while (batch := core.next_batch()) is not None:
-                started = time.perf_counter()
-                loaded = loop.loader.load(Order.of(batch), core)
-                body = _Body(loaded, time.perf_counter() - started)
-                if loaded.samples:
+        with self._passing() as buffers:
+            while (batch := loop.core.next_batch()) is not None:
+                body = self._load(batch)
+                if body.loaded.samples:
                     randomness.reseed(batch.compute_seed)
                     self._body = body
-                    yield devices.move(loaded.data, loop.device)
+                    yield devices.move(body.loaded.data, loop.device)
                     self._body = None
                 own_buffers = Outgoing(buffers.current() if batch.engine == 0 else {})
                 if loop.overlap.were_final():
                     self._submit(batch.engine, body, own_buffers)
                 else:
-                    core.withdraw()
+                    loop.core.withdraw()
                 loop.overlap.release()
-                gradients.clear()
+                loop.gradients.clear()
                 buffers.reset()
+
+    @contextmanager
+    def _passing(self) -> Iterator[CommittedBuffers]:
+        """Begins a gradient, and takes it over once its micro-batches are through."""
+        loop = self._loop
+        core, gradients = loop.core, loop.gradients
+        if core.step_index() > self.index + 1:
+            raise UsageError(f"step {self.index} has ended.")
+        with loop.session.passing():
+            parameters = list(loop.state.held().values())
+            if self._plan.on_devices:
+                self._sums = DeviceSums(parameters, loop.session.connections, exact=loop.exact)
+            core.begin_gradient(gradients.begin(parameters), self._sums, self._fused)
+            self._mark.begin_pass()
+            buffers = self._buffers = CommittedBuffers(loop.state.slots())
+            gradients.clear()
+            yield buffers
             self._buffers = None
             buffers.commit(borrow(core.tensors()))
             if self._sums is not None:
@@ -122,7 +132,12 @@ class Step:
             self._plan = core.step()
             randomness.reseed(self._plan.update_seed)
 
-    def _submit(self, engine: int, body: _Body, buffers: Outgoing) -> None:
+    def _load(self, batch: _core.MicroBatch) -> Body:
+        started = time.perf_counter()
+        loaded = self._loop.loader.load(Order.of(batch), self._loop.core)
+        return Body(loaded, time.perf_counter() - started)
+
+    def _submit(self, engine: int, body: Body, buffers: Outgoing) -> None:
         gradients = self._loop.gradients
         weight = body.final_weight()
         metrics = [(name, value, weight) for name, value in body.records.items()]
@@ -235,7 +250,7 @@ class Step:
     def _has_loss(self) -> bool:
         return self._body is not None and self._body.loss is not None
 
-    def _open_body(self, method: str) -> _Body:
+    def _open_body(self, method: str) -> Body:
         if self._body is None:
             raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step`.")
         return self._body

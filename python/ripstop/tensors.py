@@ -62,20 +62,22 @@ class Outgoing:
         ]
 
 
-def borrow(raw: Iterable[RawTensor]) -> dict[str, Tensor]:
-    """Views of the core's memory. They must be copied at once, and never written to."""
-    return {name: view_at(address, _DTYPES[dtype], shape) for name, dtype, shape, address in raw}
+def borrow(raw: Iterable[RawTensor], lease: object = None) -> dict[str, Tensor]:
+    """Views of the core's memory. Without its lease they must be copied at once, and only read."""
+    return {name: view_at(at, _DTYPES[dtype], shape, lease) for name, dtype, shape, at in raw}
 
 
-def view_at(address: int, dtype: torch.dtype, shape: list[int]) -> Tensor:
+def view_at(address: int, dtype: torch.dtype, shape: list[int], lease: object = None) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(memory_at(address, size), dtype=dtype).view(shape)
+    return torch.frombuffer(memory_at(address, size, lease), dtype=dtype).view(shape)
 
 
-def memory_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+def memory_at(address: int, size: int, lease: object = None) -> memoryview:
+    array = (ctypes.c_ubyte * size).from_address(address)
+    vars(array)["lease"] = lease
+    return memoryview(array).cast("B")
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -87,6 +89,16 @@ def is_shared(tensor: Tensor) -> bool:
     """Whether another tensor has the same memory."""
     storage = tensor.untyped_storage()  # This is one user, and the tensor another.
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is not from torch's allocator, but a mapped file, say."""
+    return tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """As torch would have allocated it. Some kernels round differently if not."""
+    return tensor.data_ptr() % 64 == 0
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """The short way to train."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ripstop import data, huggingface, monitor_process, session
 from ripstop.callback import Callback
-from ripstop.errors import UsageError, one_of, whole_number
+from ripstop.errors import StepVoided, UsageError, one_of, whole_number
 from ripstop.evaluation import Weighted
 from ripstop.fused import Meddling
 from ripstop.history import Best, History
@@ -18,11 +19,13 @@ from ripstop.job import Engines, Job
 from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
 from ripstop.monitor import Monitor
 from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
+from ripstop.pipeline.job import SplitJob
+from ripstop.pipeline.options import Pipeline, Wish
 from ripstop.precision import Precision, PrecisionName
 from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
-from ripstop.stock_callbacks import EarlyStopping
+from ripstop.stock_callbacks import AveragedWeights, EarlyStopping
 from ripstop.update import Schedule, Update
 from ripstop.weights import tensors_of
 
@@ -55,6 +58,10 @@ class Trainer:
         keep_best_mode: The default is "min" for a name that ends in "loss", else "max".
         fused: SGD, Adam and AdamW are applied by the core, which leaves `.grad` None. False always
             calls `optimizer.step`, so that callbacks can read the gradient.
+        stages: Splits the model into so many parts, of which each worker holds one during `fit`.
+        split_at: The modules at which the stages after the first begin. By default the cuts are
+            balanced by measurement.
+        pipeline: A `Pipeline`, for the schedule, the balance and recomputation.
 
     Attributes:
         model, optimizer, scheduler: As given.
@@ -85,7 +92,11 @@ class Trainer:
         checkpoint_every: int | None = None,
         exact: bool = True,
         fused: bool = True,
+        stages: int | None = None,
+        split_at: Sequence[str] | None = None,
+        pipeline: Pipeline | None = None,
     ) -> None:
+        wish = Wish.of(model, stages, split_at, pipeline)
         if isinstance(model, list | tuple) and step_fn is None:
             raise UsageError("a list of models needs a step_fn that says how they work together.")
         self.model: Any = model
@@ -104,7 +115,9 @@ class Trainer:
         self._history = history = History()
         self._callbacks = _all_of("callbacks", callbacks, Callback)
         self._monitors = _all_of("monitors", monitors, Monitor)
-        self.job = Job(
+        if wish is not None:
+            self._check_split()
+        self.job: Job = (Job if wish is None else partial(SplitJob, wish, self._forward))(
             model,
             optimizer,
             engines=engines,
@@ -122,10 +135,19 @@ class Trainer:
             self._precision,
             meddling=self._meddling,
             fuse=bool(fused),
+            split=wish is not None,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_monitors": []}  # They stay with the caller of `fit(workers=)`.
+
+    def _check_split(self) -> None:
+        if self._step_fn is not None:
+            raise UsageError(
+                "a split model takes no step_fn. Compute the loss in loss_fn or in its forward."
+            )
+        if any(isinstance(callback, AveragedWeights) for callback in self._callbacks):
+            raise UsageError("AveragedWeights needs the whole model on each worker. Use stages=1.")
 
     def _own_state(self) -> dict[str, Any]:
         carried: dict[str, Any] = {
@@ -217,10 +239,11 @@ class Trainer:
             try:
                 for step in loop:
                     monitoring.tend()
-                    self._train(step)
-                    due = (step.index + 1) % eval_every == 0 if eval_every else step.ends_epoch
-                    validates = val_set is not None and (due or step.is_last)
-                    self._review(step, self.evaluate(val_set, **loading) if validates else {})
+                    with suppress(StepVoided):
+                        self._train(step)
+                        due = (step.index + 1) % eval_every == 0 if eval_every else step.ends_epoch
+                        validates = val_set is not None and (due or step.is_last)
+                        self._review(step, self.evaluate(val_set, **loading) if validates else {})
             except BaseException as error:
                 monitoring.abandon()
                 if self.job._session is not None:
@@ -238,7 +261,9 @@ class Trainer:
         if every is not None:
             whole_number("eval_every", every, least=1)
         if val_set is not None:
-            data.source_for(val_set, loading["batch_size"], loading["collate_fn"])
+            source = data.source_for(val_set, loading["batch_size"], loading["collate_fn"])
+            if source.streamed and isinstance(self.job, SplitJob):
+                raise UsageError("a split model's val_set cannot be a stream. Use an indexed one.")
             if self._step_fn and not (self._eval_fn or self._objective.has_loss()):
                 raise UsageError("with a step_fn, a val_set needs an eval_fn or a loss_fn.")
             return
@@ -254,7 +279,7 @@ class Trainer:
         for callback in self._callbacks if step.begins_epoch else ():
             callback.on_epoch_begin(self, step.epoch)
         self._update.prepare(step)
-        step._one_backward = self._step_fn is None
+        step._one_backward = self._step_fn is None and step._conference is None
         self._compute_gradient(step)
         step._one_backward = False
         self._history.add_step(step)
@@ -264,19 +289,29 @@ class Trainer:
             callback.on_step_end(self, step)
 
     def _compute_gradient(self, step: Step) -> float:
+        if isinstance(self.job, SplitJob):
+            self.job.compute_gradient(step, partial(self._account, step))
+            return step.loss
         for batch in step:
-            with self._precision.autocast():
-                if self._step_fn is None:
-                    result = self._objective.forward(batch)
-                else:
+            if self._step_fn is None:
+                result = self._forward(batch)
+            else:
+                with self._precision.autocast():
                     result = self._objective.custom("step_fn", batch, self._step_fn(batch, step))
-            if isinstance(result.loss, Tensor):
-                step.backward(result.loss, weight=result.weight)
-            elif result.loss is not None and not step._has_loss():
-                step.record_loss(result.loss, weight=result.weight)
-            values = self._metrics.of_batch(result).items()
-            step.record(**{n: v.mean if isinstance(v, Weighted) else v for n, v in values})
+            self._account(step, result)
         return step.loss
+
+    def _forward(self, batch: Any) -> Forward:
+        with self._precision.autocast():
+            return self._objective.forward(batch)
+
+    def _account(self, step: Step, result: Forward) -> None:
+        if isinstance(result.loss, Tensor):
+            step.backward(result.loss, weight=result.weight)
+        elif result.loss is not None and not step._has_loss():
+            step.record_loss(result.loss, weight=result.weight)
+        values = self._metrics.of_batch(result).items()
+        step.record(**{n: v.mean if isinstance(v, Weighted) else v for n, v in values})
 
     def _validation_forward(self, batch: Any) -> Forward:
         with self._precision.autocast():
@@ -323,10 +358,12 @@ class Trainer:
             return
         value = self._best_by.value_in(validation)
         if self._best_by.beats(value, self.best.value if self.best else None):
-            tensors = tensors_of(self.job._carried.model.state_dict())
+            state = self.job._carried
+            tensors = state.own_weights(tensors_of(state.model.state_dict()))
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             self._history.best = Best(step.epoch, step.index, value, weights)
-            self._export_best()
+            if step._conference is None:  # A stage has only its part until `fit` ends.
+                self._export_best()
 
     def _export_best(self) -> None:
         if self.best is not None:

@@ -1,13 +1,13 @@
-"""The core's `Transport`: the hosts' sums go from shared memory to shared memory through Gloo."""
+"""The core's `Transport`: the hosts' sums, and messages between their stages, go through Gloo."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ripstop import _core
-from ripstop.connection import Connections, TransferError
+from ripstop.connection import Connection, Connections, TransferError
 from ripstop.tensors import memory_at
 
 Parcel = tuple[int, int, int]
@@ -17,6 +17,7 @@ Parcel = tuple[int, int, int]
 class Transport:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
+        self._stages = Connections()
 
     def all_to_all(
         self,
@@ -27,13 +28,36 @@ class Transport:
     ) -> str | None:
         # The task holds the lease. Sends and receives, unlike a collective, need no packing.
         def task(group: Any, _lease: _core.Lease = lease) -> None:
-            for rank, work in [*_begin(group.recv, incoming), *_begin(group.send, outgoing)]:
-                try:
-                    work.wait()
-                except RuntimeError as error:
-                    raise TransferError(error, rank) from None
+            _finish([*_begin(group.recv, incoming), *_begin(group.send, outgoing)])
 
         return self._connections.use(party, lambda connection: connection.run(party, task), None)
+
+    def connect(self, party: _core.Party) -> str | None:
+        return self._stages.use(party, lambda connection: None, None)
+
+    def send(self, party: _core.Party, parcel: Parcel, lease: _core.Lease) -> str | None:
+        def action(connection: Connection) -> None:
+            def task(group: Any) -> None:
+                [(_, work)] = _begin(group.send, [parcel])
+                connection.see_through(work, lease)
+
+            connection.run(party, task)
+
+        return self._stages.use(party, action, None)
+
+    def receive(self, party: _core.Party, parcel: Parcel, lease: _core.Lease) -> str | None:
+        def task(group: Any, _lease: _core.Lease = lease) -> None:
+            _finish(_begin(group.recv, [parcel]))
+
+        return self._stages.use(party, lambda connection: connection.run(party, task), None)
+
+
+def _finish(transfers: Iterable[tuple[int, Any]]) -> None:
+    for rank, work in transfers:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise TransferError(error, rank) from None
 
 
 def _begin(operation: Callable[..., Any], parcels: Sequence[Parcel]) -> Iterator[tuple[int, Any]]:

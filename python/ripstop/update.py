@@ -28,6 +28,7 @@ class Update:
         *,
         meddling: fused.Meddling,
         fuse: bool,
+        split: bool,
     ) -> None:
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
             raise UsageError(f"clip_norm must be a number above 0, but is {clip_norm!r}.")
@@ -40,6 +41,11 @@ class Update:
         self._logged: str | None = None
         self._clip_norm = clip_norm
         self._precision = precision
+        if split and self._with_closure:
+            raise UsageError(
+                f"{type(self._with_closure[0]).__name__} works on all parameters at once, so its "
+                "model cannot be split. Use another optimizer."
+            )
         if precision.scales and self._with_closure:
             raise UsageError(
                 f"{type(self._with_closure[0]).__name__} takes a closure, which cannot be skipped "
@@ -55,9 +61,12 @@ class Update:
             self._hindrance = "the Trainer has fused=False"
         elif step._plan.on_devices:
             self._hindrance = "the model is not on the CPU"
+        elif step._conference is not None and step._conference.has_ties:
+            self._hindrance = "weights are tied across stages"
         else:
+            held = None if step._conference is None else set(step._loop.state.held().values())
             self._hindrance = self._meddling.find_in(self._optimizers) or fused.hindrance_in(
-                self._optimizers
+                self._optimizers, held
             )
         step._fused = not self._hindrance
         step._loss_scale = self._precision.loss_scale()
@@ -65,45 +74,63 @@ class Update:
     def apply(self, step: Step, compute_again: Callable[[], float]) -> None:
         """`compute_again` replaces the gradient with that at the present weights."""
         core, sums = step._loop.core, step._loop.gradients
+        conference, in_core = step._conference, step._fused
         step._fused = False  # A callback may repeat the inner loop.
-        if not self._hindrance and sums.any_sparse(core):
+        if in_core and sums.any_sparse(core):
             self._hindrance = "a gradient is sparse"
+        if conference is not None and conference.has_ties:
+            conference.sum_tied_gradients()
+        elif conference is not None:
+            self._hindrance = next(filter(None, conference.gather(self._hindrance)), "")
+        if in_core and self._hindrance:
             sums.assign(core)
         if self._logged != self._hindrance:
             core.log_update_path(self._hindrance)
             self._logged = self._hindrance
         if self._fused is None or self._hindrance:
-            self._apply_generally(step.loss, compute_again)
+            self._apply_generally(step, compute_again)
             return
         updated, overflowed = self._fused.apply(
-            core, sums.trained(), self._clip_norm, step._loss_scale
+            core,
+            sums.trained(),
+            step._loop.state.parameters().values(),
+            self._clip_norm,
+            step._loss_scale,
         )
-        if updated or overflowed:
+        # A stage may have nothing to train.
+        if updated or overflowed or (conference is not None and core.gradient_weight() > 0):
             self._precision.adapt(overflowed)
 
-    def _apply_generally(self, loss: float, compute_again: Callable[[], float]) -> None:
-        optimizers = self._plain
-        if self._precision.scales:
-            optimizers = [o for o in optimizers if any(p.grad is not None for p in _trained(o))]
-        self._precision.unscale(optimizers)
-        for optimizer in optimizers:
-            self._clip(optimizer)
-        self._precision.step(optimizers)
+    def _apply_generally(self, step: Step, compute_again: Callable[[], float]) -> None:
+        for optimizer in self._unscale(step) if self._precision.scales else self._plain:
+            self._clip(optimizer, step)
+            optimizer.step()
         for optimizer in self._with_closure:
-            optimizer.step(self._closure(optimizer, loss, compute_again))  # type: ignore[arg-type]
+            optimizer.step(self._closure(optimizer, step, compute_again))  # type: ignore[arg-type]
 
-    def _clip(self, optimizer: Optimizer) -> None:
+    def _unscale(self, step: Step) -> list[Optimizer]:
+        """Adapts the scale. Returns the optimizers that have a gradient, all of it finite."""
+        parts = [[p.grad for p in _trained(o) if p.grad is not None] for o in self._plain]
+        own = [self._precision.unscale(part) if part else None for part in parts]
+        stages = [own] if step._conference is None else step._conference.gather(own)
+        overflows = [set(flags) - {None} for flags in zip(*stages, strict=True)]
+        if any(overflows):
+            self._precision.adapt(any(True in flags for flags in overflows))
+        return [o for o, flags in zip(self._plain, overflows, strict=True) if flags == {False}]
+
+    def _clip(self, optimizer: Optimizer, step: Step) -> None:
         if self._clip_norm is not None:
-            gradients.clip_norm(_trained(optimizer), self._clip_norm)
+            gather = step._conference.gather_norms if step._conference else None
+            gradients.clip_norm(_trained(optimizer), self._clip_norm, gather)
 
     def _closure(
-        self, optimizer: Optimizer, loss: float, compute_again: Callable[[], float]
+        self, optimizer: Optimizer, step: Step, compute_again: Callable[[], float]
     ) -> Callable[[], Tensor]:
-        ready = [loss]  # The first gradient is there already.
+        ready = [step.loss]  # The first gradient is there already.
 
         def closure() -> Tensor:
             value = ready.pop() if ready else compute_again()
-            self._clip(optimizer)
+            self._clip(optimizer, step)
             return torch.tensor(value, dtype=torch.float64)
 
         return closure

@@ -35,9 +35,9 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor], *, skip_code: bool
     return json.dumps(_Encoder(tensors, skip_code).encode(value, name), separators=(",", ":"))
 
 
-def decode(text: str, tensors: Mapping[str, Tensor]) -> Any:
-    """The inverse of `encode`. The result has its own copy of each tensor."""
-    return json.loads(text, object_hook=lambda tagged: _decode(*tagged.popitem(), tensors))
+def decode(text: str, tensors: Mapping[str, Tensor], *, copy: bool = True) -> Any:
+    """The inverse of `encode`. Without `copy`, tensors stay where they are if they can."""
+    return json.loads(text, object_hook=lambda tag: _decode(*tag.popitem(), tensors, copy))
 
 
 def encode_inline(value: Any, name: str) -> str:
@@ -148,11 +148,13 @@ class _Encoder:
         return {"tensor": [path, strides, tensor.dtype == torch.complex128]}
 
 
-def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor], copy: bool) -> Any:
     match tag:
         case "tensor":
             name, strides, is_complex = content
             stored = torch.view_as_complex(tensors[name].clone()) if is_complex else tensors[name]
+            if not copy and tuple(strides or ()) == stored.stride():
+                return stored
             if strides is None:
                 return stored.clone()
             return stored.new_empty_strided(stored.shape, strides).copy_(stored)
@@ -162,7 +164,7 @@ def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor]) -> Any:
                 indices, entries, shape, is_coalesced=coalesced, check_invariants=True
             )
         case "on_device":
-            return content.to(devices.current())
+            return content.to(devices.current()) if copy else content
         case "array":
             return content.numpy()
         case "scalar":

@@ -52,12 +52,13 @@ Mapping::Mapping(const Fd& file, Access access) : owner_pid_(::getpid()) {
   check_system(::fstat(file.get(), &status), "read a file's size");
   const auto size = static_cast<std::size_t>(status.st_size);
   if (size == 0) return;
-  const int protection = access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ;
-  void* address = ::mmap(nullptr, size, protection, MAP_SHARED, file.get(), 0);
+  const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
+  const int kind = access == Access::kPrivate ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
+  void* address = ::mmap(nullptr, size, protection, kind, file.get(), 0);
   if (address == MAP_FAILED) {
     throw Error(fmt::format("cannot map {} bytes: {}", size, errno_text()));
   }
-  ::madvise(address, size, MADV_DONTFORK);
+  if (access != Access::kPrivate) ::madvise(address, size, MADV_DONTFORK);
   bytes_ = {static_cast<std::byte*>(address), size};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,10 +36,10 @@ class Fd {
 /// Writes until all of `bytes` is out or an error leaves its reason in `errno`. Returns the count.
 std::size_t write_fully(const Fd& fd, std::span<const std::byte> bytes);
 
-/// A whole file, mapped shared. Forked children do not inherit the mapping.
+/// A whole file. Forked children do not inherit a shared mapping.
 class Mapping {
  public:
-  enum class Access : bool { kRead, kWrite };
+  enum class Access : std::uint8_t { kRead, kWrite, kPrivate };
 
   Mapping(const Fd& file, Access access);
   Mapping(const Mapping&) = delete;

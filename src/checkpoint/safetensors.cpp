@@ -16,6 +16,7 @@ namespace ripstop {
 namespace {
 
 using HeaderSize = std::uint64_t;
+constexpr std::size_t kLineBytes = 64;
 constexpr std::string_view kMetadata = "__metadata__";
 
 void insert_once(json::object& object, std::string_view name, json::value value) {
@@ -56,9 +57,11 @@ SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
                              {"shape", json::array(tensor.shape.begin(), tensor.shape.end())}});
     order_.push_back(&tensor);
   }
-  // The format allows no gaps. Putting wide types first aligns every tensor all the same.
-  std::ranges::stable_sort(order_, std::greater{},
-                           [](const Tensor* tensor) { return size_of(tensor->dtype); });
+  // The format allows no gaps. This order aligns every tensor for its type all the same, and most
+  // to a cache line, so that they can be used where they lie.
+  std::ranges::stable_sort(order_, std::greater{}, [](const Tensor* tensor) {
+    return tensor->bytes().size() % kLineBytes == 0 ? kLineBytes : size_of(tensor->dtype);
+  });
   std::size_t offset = 0;
   for (const Tensor* tensor : order_) {
     const std::size_t end = offset + tensor->bytes().size();
@@ -66,7 +69,8 @@ SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
     offset = end;
   }
   header_ = to_text(header);
-  header_.resize((header_.size() + 7) / 8 * 8, ' ');
+  const std::size_t used = sizeof(HeaderSize) + header_.size();
+  header_.append((kLineBytes - (used % kLineBytes)) % kLineBytes, ' ');
   size_bytes_ = sizeof(HeaderSize) + header_.size() + offset;
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <set>
 
@@ -19,11 +20,12 @@ constexpr std::string_view kReferenceField = "frozen_file";
 }  // namespace
 
 Snapshot split_off_frozen(Snapshot& state) {
-  const auto field = std::ranges::find(state.fields, kFrozenField, &Field::name);
-  if (field == state.fields.end()) return {};
   std::set<std::string> names;
-  const json::value list = parse_object("{\"names\":" + field->value + "}");
-  for (const json::value& name : array_of(member(list, "names"))) names.insert(string_of(name));
+  for (const Field& field : state.fields) {
+    if (field.name.substr(0, field.name.find('@')) != kFrozenField) continue;
+    const json::value list = parse_object("{\"names\":" + field.value + "}");
+    for (const json::value& name : array_of(member(list, "names"))) names.insert(string_of(name));
+  }
   const auto frozen = std::ranges::stable_partition(
       state.tensors, [&](const Tensor& tensor) { return !names.contains(tensor.name); });
   Snapshot part{{frozen.begin(), frozen.end()}, {}};
@@ -47,6 +49,32 @@ bool holds_tensors(const std::filesystem::path& path, std::span<const Tensor> te
          });
 } catch (const Error&) {
   return false;
+}
+
+Snapshot join_parts(std::span<const Snapshot> parts) {
+  Snapshot whole;
+  std::set<std::string_view> tensors;
+  std::set<std::string_view> fields;
+  for (const Snapshot& part : parts) {
+    for (const Tensor& tensor : part.tensors) {
+      if (tensors.insert(tensor.name).second) whole.tensors.push_back(tensor);
+    }
+    for (const Field& field : part.fields) {
+      if (fields.insert(field.name).second) whole.fields.push_back(field);
+    }
+  }
+  return whole;
+}
+
+Fd join_files(std::span<const Fd> parts) {
+  std::deque<Mapping> mappings;
+  std::vector<Snapshot> snapshots;
+  snapshots.reserve(parts.size());
+  for (const Fd& part : parts) {
+    snapshots.push_back(
+        read_safetensors(mappings.emplace_back(part, Mapping::Access::kRead).bytes()));
+  }
+  return to_memory_file(join_parts(snapshots));
 }
 
 Fd to_memory_file(const Snapshot& snapshot) {

@@ -20,6 +20,11 @@ void refer_to_frozen(Snapshot& state, const std::string& name);
 /// Whether `path` can be read, and holds exactly these tensors.
 bool holds_tensors(const std::filesystem::path& path, std::span<const Tensor> tensors);
 
+/// The state of a split model, from its stages' parts. Of each name the first counts.
+Snapshot join_parts(std::span<const Snapshot> parts);
+/// The same from files of safetensors, into a memory file.
+Fd join_files(std::span<const Fd> parts);
+
 /// A memory file with the snapshot as safetensors.
 Fd to_memory_file(const Snapshot& snapshot);
 

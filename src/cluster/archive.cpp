@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "checkpoint/background_writer.h"
+#include "checkpoint/state_file.h"
 #include "cluster/control.h"
 #include "cluster/event_log.h"
 #include "ripstop/errors.h"
@@ -146,6 +147,7 @@ std::string Archive::events_after(double time) const {
 
 void Archive::save(const Manifest& manifest, std::map<CheckpointNumber, Fd> files,
                    const std::function<void()>& done) {
+  finish_joining();
   newest_ = manifest;
   files.merge(files_);
   files_ = std::move(files);
@@ -157,6 +159,35 @@ void Archive::save(const Manifest& manifest, std::map<CheckpointNumber, Fd> file
     saved_step_ = manifest.step();
     done();
   }
+}
+
+void Archive::save_parts(const Manifest& manifest, std::vector<Fd> parts,
+                         const std::function<void()>& done) {
+  finish_joining();
+  if (parts.size() == 1) {
+    std::map<CheckpointNumber, Fd> files;
+    files[manifest.number] = std::move(parts.front());
+    save(manifest, std::move(files), done);
+    return;
+  }
+  const auto finish_if_due = [this, number = manifest.number] {
+    if (joining_ && joining_->manifest.number == number) finish_joining();
+  };
+  auto join = [this, finish_if_due, parts = std::move(parts)]() mutable {
+    // Also after an exception, which the loop then gets.
+    const std::shared_ptr<void> notice(nullptr, [&](void*) { loop_.post(finish_if_due); });
+    return join_files(std::exchange(parts, {}));
+  };
+  joining_ = {manifest, done, std::async(std::launch::async, std::move(join))};
+}
+
+void Archive::finish_joining() {
+  std::optional<Joining> joining = std::exchange(joining_, std::nullopt);
+  if (!joining) return;
+  std::map<CheckpointNumber, Fd> files;
+  files[joining->manifest.number] = joining->file.get();
+  // Whoever has asked for the file may be in the middle of something.
+  save(joining->manifest, std::move(files), [this, done = joining->done] { loop_.post(done); });
 }
 
 void Archive::write_checkpoint(const std::function<void()>& done) {
@@ -185,7 +216,8 @@ void Archive::note_saved(const Manifest& manifest) {
            {{"step", manifest.step()}, {"path", path.lexically_relative(folder_->path).string()}}});
 }
 
-Fd Archive::open(CheckpointNumber number) const {
+Fd Archive::open(CheckpointNumber number) {
+  finish_joining();
   return folder_ ? folder_->writer.open(number) : files_.at(number).duplicate();
 }
 
@@ -223,6 +255,7 @@ void Archive::write_hosts() {
 }
 
 void Archive::close(bool job_is_over, const Closed& closed) {
+  finish_joining();
   if (claiming_.valid()) finish_claim();
   if (!job_is_over || folder_ || !hosts_) {
     flush(closed);

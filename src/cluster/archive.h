@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/store.h"
 #include "cluster/hosts_file.h"
@@ -48,7 +49,10 @@ class Archive {
   /// Of the files that `manifest` needs, `files` has those that the checkpoint before lacks.
   void save(const Manifest& manifest, std::map<CheckpointNumber, Fd> files,
             const std::function<void()>& done);
-  [[nodiscard]] Fd open(CheckpointNumber number) const;
+  /// The same for one new file, which another thread joins if it comes in several parts.
+  void save_parts(const Manifest& manifest, std::vector<Fd> parts,
+                  const std::function<void()>& done);
+  [[nodiscard]] Fd open(CheckpointNumber number);
 
   /// Throws FormatError unless `path` lies within the folder.
   void export_file(const std::string& path, Fd content);
@@ -65,6 +69,14 @@ class Archive {
   struct Folder;
   using Done = std::function<void(std::optional<std::string> error)>;
 
+  struct Joining {
+    Manifest manifest;
+    std::function<void()> done;
+    std::future<Fd> file;
+  };
+
+  /// Waits for that thread, if there is one.
+  void finish_joining();
   [[nodiscard]] bool orphaned() const;
   /// Returns whether there is nothing more to wait for.
   bool secure(bool waited_enough);
@@ -99,6 +111,7 @@ class Archive {
   std::chrono::steady_clock::time_point next_claim_;
   std::future<std::unique_ptr<Folder>> claiming_;
   std::unique_ptr<Folder> folder_;
+  std::optional<Joining> joining_;
   EventLoop::Watch closing_;
 };
 

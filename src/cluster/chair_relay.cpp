@@ -143,14 +143,16 @@ void Chair::deliver(const Send& order) {
 void Chair::keep(const Save& save) {
   follow(replica_, Keep{save.manifest});
   saves_.push_back(gathered());
-  std::map<HostId, BufferId> own{{homes_.at(save.content.owner), save.content}};
-  for (const BufferId copy : save.copies) own.emplace(homes_.at(copy.owner), copy);
+  std::map<HostId, BufferId> copies;
+  for (const BufferId copy : save.copies) copies.emplace(homes_.at(copy.owner), copy);
   for (auto& [host, link] : links_) {
-    if (const auto content = own.find(host); content != own.end()) {
-      send(host, Keep{save.manifest, content->second});
-    } else {
-      send(host, Keep{save.manifest, save.content}, {save.content});
-    }
+    const auto copy = copies.find(host);
+    const Keep order{save.manifest,
+                     copy != copies.end() ? std::vector{copy->second} : save.content};
+    std::vector<BufferId> foreign = order.content;
+    std::erase_if(foreign,
+                  [this, host = host](BufferId id) { return homes_.at(id.owner) == host; });
+    send(host, order, foreign);
   }
 }
 

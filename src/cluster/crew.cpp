@@ -31,7 +31,10 @@ void Crew::note(WorkerId worker, const ToWorker& message) {
     hand.welcomed = true;
     hand.survivor.monitor = welcome->monitor;
   }
-  if (!is_any<Post, Lead>(message)) hand.exchanging = is_any<Exchange>(message);
+  const auto* route = std::get_if<Route>(&message);
+  if (!is_any<Post, Lead>(message)) {
+    hand.exchanging = is_any<Exchange>(message) || (route != nullptr && route->spans_hosts());
+  }
   if (is_any<Dismiss>(message)) forget(worker);
 }
 

@@ -25,7 +25,7 @@ class Crew {
   /// do.
   std::vector<WorkerId> abandon_newcomers();
   [[nodiscard]] std::vector<Survivor> survivors() const;
-  /// Whether some worker is waiting for other hosts' sums.
+  /// Whether some worker is waiting for other hosts' tensors.
   [[nodiscard]] bool exchanging() const;
 
  private:

@@ -10,6 +10,10 @@ namespace ripstop {
 
 void Host::Impl::hear(WorkerId worker, const ToCoordinator& message) {
   if (concluding_) return;
+  if (const auto* baton = std::get_if<Baton>(&message)) {
+    switchboard_.send(baton->to, *baton);
+    return;
+  }
   crew_.note(worker, message);
   if (std::holds_alternative<Exchanged>(message)) last_exchange_ = Clock::now();
   // By the time that the chair has passed it on, the buffer may be swept.
@@ -158,15 +162,19 @@ void Host::Impl::deliver(const Send& order) {
                             exchange.address = data_ip_;
                             switchboard_.send(worker, exchange);
                           },
+                          [&](Route route) {
+                            route.address = data_ip_;
+                            switchboard_.send(worker, route);
+                          },
                           [&](const auto& /*other*/) { switchboard_.send(worker, order.message); }},
                order.message);
   }
 }
 
 void Host::Impl::keep(const Keep& order) {
-  std::map<CheckpointNumber, Fd> files;
-  files[order.manifest.number] = switchboard_.buffer(order.content);
-  archive_.save(order.manifest, std::move(files), [this, admission = admissions_] {
+  std::vector<Fd> parts;
+  for (const BufferId part : order.content) parts.push_back(switchboard_.buffer(part));
+  archive_.save_parts(order.manifest, std::move(parts), [this, admission = admissions_] {
     if (admission == admissions_) tell_chair(Kept{});
   });
 }

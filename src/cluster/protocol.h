@@ -117,10 +117,10 @@ struct Admission {
 struct Line {
   std::string text;
 };
-/// As Save. `content` is attached unless it is the host's own, and so for the next two.
+/// As Save. What of `content` is not the host's own is attached, and so for the next two.
 struct Keep {
   Manifest manifest;
-  BufferId content;
+  std::vector<BufferId> content;
 };
 struct Status {
   std::string text;

@@ -28,7 +28,7 @@ BlockGrid::Block BlockGrid::at(std::size_t block) const {
 UpdateWork::UpdateWork(const BlockGrid& grid, const CommittedSums& gradient,
                        std::span<const ParameterUpdate> updates, const UpdateOptions& options)
     : grid_(grid),
-      weight_(gradient.weight),
+      gradient_(gradient),
       updates_(updates),
       options_(options),
       parts_(updates.size()) {
@@ -66,22 +66,27 @@ double UpdateWork::measure(std::size_t block) {
 }
 
 UpdateOutcome UpdateWork::settle(std::span<const double> squares) {
-  std::map<std::uint32_t, double> totals;  // By optimizer.
+  // Parameter by parameter, so that the norm does not depend on where a model is cut.
+  std::vector<Square> by_parameter;
   for (std::size_t i = 0; i < parts_.size() && needs_norms(); ++i) {
-    double& total = totals[updates_[i].optimizer];
     const auto own = squares.subspan(grid_.first_of(i), blocks_in(grid_.elements_of(i)));
-    total = std::accumulate(own.begin(), own.end(), total);
+    by_parameter.push_back(
+        {updates_[i].place, updates_[i].optimizer, std::accumulate(own.begin(), own.end(), 0.0)});
   }
+  if (gradient_.gather && needs_norms()) by_parameter = gradient_.gather(by_parameter);
+  std::map<std::uint32_t, double> totals;  // By optimizer.
+  for (const Square& square : by_parameter) totals[square.optimizer] += square.value;
+
   UpdateOutcome outcome{.applied = std::vector<bool>(parts_.size())};
+  for (const auto& [optimizer, total] : totals) {
+    outcome.overflowed |= options_.loss_scale && !std::isfinite(total);
+  }
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     if (!parts_[i].gradient) continue;
     const ParameterUpdate& update = updates_[i];
-    double scale = 1 / (weight_ * options_.loss_scale.value_or(1));
+    double scale = 1 / (gradient_.weight * options_.loss_scale.value_or(1));
     const double norm = std::sqrt(totals[update.optimizer]) * scale;
-    if (options_.loss_scale && !std::isfinite(norm)) {
-      outcome.overflowed = true;
-      continue;
-    }
+    if (options_.loss_scale && !std::isfinite(norm)) continue;
     // As in torch's clip_grad_norm_. A norm that is NaN makes the weights so, which is noticed.
     if (options_.clip_norm) scale *= std::min(*options_.clip_norm / (norm + 1e-6), 1.0);
     parts_[i].stepper.emplace(update.rule, update.steps, scale);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -39,11 +40,20 @@ class BlockGrid {
   std::vector<std::size_t> elements_;
 };
 
+/// One parameter's part of the square of a gradient's norm.
+struct Square {
+  std::uint32_t place;
+  std::uint32_t optimizer;
+  double value;
+};
+
 /// A step's committed gradient.
 struct CommittedSums {
   const GradientLayout& layout;
   std::span<const PartialSum> sums;
   double weight;
+  /// With a split model: takes this stage's squares, and gives those of all in order of place.
+  std::function<std::vector<Square>(const std::vector<Square>&)> gather;
 };
 
 class UpdateWork {
@@ -77,7 +87,7 @@ class UpdateWork {
   Addends gradient_of(const BlockGrid::Block& block);
 
   const BlockGrid& grid_;
-  double weight_;
+  const CommittedSums& gradient_;
   std::span<const ParameterUpdate> updates_;
   const UpdateOptions& options_;
   Kernels kernels_ = kernels_for(DType::kFloat32);

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "coordinator/coordinator.h"
+#include "coordinator/sum_round.h"
 
 namespace ripstop {
 namespace {
@@ -24,16 +25,48 @@ std::string describe(const Request& request) {
       return fmt::format("evaluates {} samples", request.samples);
     case Purpose::kEnd:
       return fmt::format("leaves the loop before step {}", step);
+    case Purpose::kConfer:
+      return fmt::format("updates the weights before step {}", step);
     default:
       return fmt::format("runs the inner loop of step {}", step);
   }
+}
+
+std::optional<std::string> first_difference(const std::vector<Digest>& ours,
+                                            const std::vector<Digest>& theirs) {
+  const auto [our, their] = std::ranges::mismatch(ours, theirs, &Digest::agrees_with);
+  if (our == ours.end() && their == theirs.end()) return std::nullopt;
+  return our != ours.end() ? our->name : their->name;
+}
+
+/// Among the names that both have.
+std::optional<std::string> common_difference(const std::vector<Digest>& ours,
+                                             const std::vector<Digest>& theirs) {
+  std::map<std::string_view, const Digest*> by_name;
+  for (const Digest& digest : ours) by_name[digest.name] = &digest;
+  for (const Digest& digest : theirs) {
+    const auto our = by_name.find(digest.name);
+    if (our != by_name.end() && !our->second->agrees_with(digest)) return digest.name;
+  }
+  return std::nullopt;
 }
 
 std::optional<BufferId> stored(std::optional<CheckpointNumber> file) {
   return file ? std::optional(BufferId{kStore, *file}) : std::nullopt;
 }
 
+std::vector<BufferId> as_state(std::optional<CheckpointNumber> file) {
+  return file ? std::vector{BufferId{kStore, *file}} : std::vector<BufferId>{};
+}
+
 }  // namespace
+
+bool Coordinator::Barrier::awaits_answer() const {
+  const auto unanswered = [](const auto& item) { return !item.second; };
+  const auto promised = [](const auto& item) { return item.second.donor && !item.second.state; };
+  return surveyor || std::ranges::any_of(parts, promised) ||
+         std::ranges::any_of(digests, unanswered) || std::ranges::any_of(copies, unanswered);
+}
 
 void Coordinator::advance() {
   // Each part may enable an earlier one, and every change shows as an effect.
@@ -52,6 +85,7 @@ void Coordinator::advance() {
 }
 
 void Coordinator::move_members() {
+  if (round_ && round_->broken()) restart_pass();
   if (!round_) {
     const std::vector<WorkerId> members = roster_.members();
     const auto arrived = [this](WorkerId worker) { return roster_.at(worker).request.has_value(); };
@@ -103,6 +137,10 @@ void Coordinator::enter_early_calls() {
 }
 
 void Coordinator::skip_finished_calls() {
+  // Once it is on disk, the checkpoint that they map costs no memory.
+  for (const WorkerId worker : saves_running_ == 0 ? roster_.members() : std::vector<WorkerId>{}) {
+    if (std::exchange(roster_.at(worker).owed_whole, false)) skip(worker);
+  }
   // A worker is held at the newest call. If that turns out to be the script's last, it is not
   // needed, or else it is needed as the leader.
   const std::uint32_t calls_begun = ledger_.current() + (ledger_.open() ? 1 : 0);
@@ -132,12 +170,13 @@ void Coordinator::regroup() {
   const bool more_coming =
       !roster_.in(Phase::kStarting).empty() && gathering_for_ < settings_.rules.gather_for;
   if (waiting.empty() || more_coming || (leader_finished_ && !open)) return;
+  if (open && !enough_for_stages(waiting_at(ledger_.current()).size())) return;
 
   first_state_shared_ = !open || open->file || !ledger_.starts_job();
   for (const WorkerId worker : waiting) {
     roster_.at(worker).phase = Phase::kMember;
     if (open) {
-      send(worker, Admit{open->cursor, stored(open->file), ledger_.manifest().threads});
+      send(worker, Admit{open->cursor, as_state(open->file), ledger_.manifest().threads});
     } else {
       roster_.join(worker);
       roster_.elect();
@@ -147,48 +186,60 @@ void Coordinator::regroup() {
 }
 
 bool Coordinator::all_agree(const std::vector<WorkerId>& members) {
-  const Request& request = roster_.at(members.front()).request.value();
+  std::map<std::optional<std::uint32_t>, WorkerId> firsts;  // By stage.
   for (const WorkerId worker : members) {
-    const Request& other = roster_.at(worker).request.value();
-    if (other == request) continue;
-    const bool same_pass = other.cursor == request.cursor && other.purpose == request.purpose;
-    if (same_pass && other.on_device != request.on_device) {
-      fail(fmt::format(
-          "only one of workers {} and {} keeps its own sums.\nGive begin_gradient DeviceSums when "
-          "Step::on_devices says so, and only then.",
-          members.front(), worker));
-      return false;
-    }
-    if (same_pass && other.layout != request.layout) {
-      fail(fmt::format(
-          "workers {} and {} do not train the same parameters.\nFreeze, unfreeze and add "
-          "parameters on every worker at the same step, outside the inner loop.",
-          members.front(), worker));
-      return false;
-    }
-    if (same_pass && other.fused != request.fused) {
-      fail(fmt::format(
-          "only one of workers {} and {} can take the fused update, so their bits would differ.\n"
-          "Give the optimizers the same hooks and options on every worker, or use fused=False.",
-          members.front(), worker));
-      return false;
-    }
-    if (same_pass && other.draw != request.draw) {
-      fail(fmt::format(
-          "workers {} and {} have drawn different samples for epoch {}.\nA sampler must depend "
-          "only on carried state and on seeded generators, such as torch's.",
-          members.front(), worker, request.cursor.epoch));
-      return false;
-    }
-    const bool alike = describe(other) == describe(request);
-    fail(fmt::format(
-        "the workers have parted ways: worker {} {} while worker {} {}.\nEvery worker must make "
-        "the same calls. Use job.stop() to end the loop from one worker.",
-        members.front(), describe(request), worker,
-        alike ? "does so with other options or results" : describe(other)));
-    return false;
+    const WorkerId first = firsts.emplace(roster_.at(worker).stage, worker).first->second;
+    if (!agree(first, worker) || (first == worker && !agree(members.front(), worker))) return false;
   }
   return true;
+}
+
+bool Coordinator::agree(WorkerId first, WorkerId worker) {
+  const Seat& ours = roster_.at(first);
+  const Seat& theirs = roster_.at(worker);
+  if (ours.request == theirs.request) return true;
+  const auto request_of = [&](const Seat& seat) {
+    return ours.stage == theirs.stage ? seat.request.value() : seat.request.value().across_stages();
+  };
+  const Request request = request_of(ours);
+  const Request other = request_of(theirs);
+  if (other == request) return true;
+  const bool same_pass = other.cursor == request.cursor && other.purpose == request.purpose;
+  if (same_pass && other.on_device != request.on_device) {
+    fail(fmt::format(
+        "only one of workers {} and {} keeps its own sums.\nGive begin_gradient DeviceSums when "
+        "Step::on_devices says so, and only then.",
+        first, worker));
+    return false;
+  }
+  if (same_pass && other.layout != request.layout) {
+    fail(
+        fmt::format("workers {} and {} do not train the same parameters.\nFreeze, unfreeze and add "
+                    "parameters on every worker at the same step, outside the inner loop.",
+                    first, worker));
+    return false;
+  }
+  if (same_pass && other.fused != request.fused) {
+    fail(fmt::format(
+        "only one of workers {} and {} can take the fused update, so their bits would differ.\n"
+        "Give the optimizers the same hooks and options on every worker, or use fused=False.",
+        first, worker));
+    return false;
+  }
+  if (same_pass && other.draw != request.draw) {
+    fail(fmt::format(
+        "workers {} and {} have drawn different samples for epoch {}.\nA sampler must depend "
+        "only on carried state and on seeded generators, such as torch's.",
+        first, worker, request.cursor.epoch));
+    return false;
+  }
+  const bool alike = describe(other) == describe(request);
+  fail(fmt::format(
+      "the workers have parted ways: worker {} {} while worker {} {}.\nEvery worker must make "
+      "the same calls. Use job.stop() to end the loop from one worker.",
+      first, describe(request), worker,
+      alike ? "does so with other options or results" : describe(other)));
+  return false;
 }
 
 void Coordinator::cross_barrier(const std::vector<WorkerId>& members) {
@@ -197,12 +248,10 @@ void Coordinator::cross_barrier(const std::vector<WorkerId>& members) {
   leader_finished_ = false;
   roster_.elect();
   // What was asked at this barrier must be answered here, even if the need for it has passed.
-  const auto unanswered = [](const auto& item) { return !item.second; };
-  if ((barrier_.donor && !barrier_.state) || std::ranges::any_of(barrier_.digests, unanswered) ||
-      std::ranges::any_of(barrier_.copies, unanswered)) {
-    return;
-  }
-  if (request.purpose == Purpose::kBoundary) {
+  if (barrier_.awaits_answer()) return;
+  if (is_split() && !can_hold_every_stage(members)) {
+    disband();
+  } else if (request.purpose == Purpose::kBoundary) {
     cross_boundary(request, members);
   } else if (request.purpose == Purpose::kEnd) {
     end_call(request);
@@ -212,6 +261,11 @@ void Coordinator::cross_barrier(const std::vector<WorkerId>& members) {
 }
 
 void Coordinator::begin_round(const Request& request, const std::vector<WorkerId>& members) {
+  pass_ = request;
+  if (is_split()) {
+    begin_pipeline_round(members);
+    return;
+  }
   std::vector<Member> placed;
   placed.reserve(members.size());
   for (const WorkerId worker : members) {
@@ -222,7 +276,7 @@ void Coordinator::begin_round(const Request& request, const std::vector<WorkerId
   const auto counts = request.purpose == Purpose::kGradient
                           ? balancer_.place_step(members, request.engines)
                           : balancer_.place(members, request.engines);
-  round_.emplace(request, std::move(placed), counts, tickets_, effects_);
+  round_ = std::make_unique<SumRound>(request, std::move(placed), counts, tickets_, effects_);
 }
 
 void Coordinator::cross_boundary(const Request& request, std::vector<WorkerId> members) {
@@ -231,6 +285,12 @@ void Coordinator::cross_boundary(const Request& request, std::vector<WorkerId> m
     furthest_ = position;
     setbacks_ = 0;
     replaying_ = false;
+  }
+  if (is_split() && !assign_stages(cursor_, members)) return;
+  if (is_split() && !ledger_.open()->file) {
+    std::vector<BufferId> parts = saves_running_ == 0 ? capture_all() : std::vector<BufferId>{};
+    if (parts.empty()) return;
+    save(ledger_.checkpoint(cursor_), std::move(parts));
   }
   if (!share_first_state(cursor_)) return;
   if (ledger_.training()) {
@@ -252,8 +312,10 @@ void Coordinator::cross_boundary(const Request& request, std::vector<WorkerId> m
       if (leaves) dismiss(worker);
       return leaves;
     });
+    const bool incomplete = is_split() && !members.empty() && !can_hold_every_stage(members);
+    if (incomplete) disband();
     handed_off_ = false;
-    if (!enough(members.size())) return;
+    if (incomplete || !enough(members.size())) return;
   }
   release_barrier();
   const auto has_device = [this](WorkerId worker) { return roster_.at(worker).device != "cpu"; };
@@ -264,71 +326,82 @@ void Coordinator::cross_boundary(const Request& request, std::vector<WorkerId> m
 bool Coordinator::enough(std::size_t members) {
   if (members == 0) return false;
   const bool too_few = members < settings_.rules.min_workers;
-  if (std::exchange(paused_, too_few) == too_few) return !too_few;
-  const std::string message =
-      fmt::format("the job has {} of the {} workers that --min-workers asks for", members,
-                  settings_.rules.min_workers);
+  if (std::exchange(paused_, too_few) != too_few) log_pause(members);
+  return !too_few;
+}
+
+void Coordinator::log_pause(std::size_t workers) {
+  const std::uint32_t least = settings_.rules.min_workers;
+  const std::string message = fmt::format(
+      "the job has {} of the {} workers that {} asks for", workers, std::max(least, stages()),
+      stages() > least ? fmt::format("stages={}", stages()) : "--min-workers");
   effects_.emplace_back(
       Event{paused_ ? "pause" : "continue", {{"step", cursor_.step}, {"message", message}}});
-  return !too_few;
 }
 
 bool Coordinator::share_first_state(const Cursor& cursor) {
   if (first_state_shared_) return true;
   const std::vector<WorkerId> members = roster_.members();
   if (members.size() == 1) return first_state_shared_ = true;
-  const std::optional<BufferId> state = capture();
-  if (!state) return false;
+  const std::vector<BufferId> parts = capture_all();
+  if (parts.empty()) return false;
   for (const WorkerId worker : members) {
-    if (worker == state->owner) continue;
-    roster_.at(worker).request.reset();
-    send(worker, Admit{cursor, state, ledger_.manifest().threads});
+    if (worker == parts.front().owner) continue;
+    admit(worker, cursor, parts, roster_.at(worker).stage.value_or(0));
   }
   first_state_shared_ = true;
   return false;
 }
 
 bool Coordinator::checkpoint_if_due(const Request& request) {
-  const bool all_leaving = std::ranges::none_of(roster_.seats(), [](const auto& item) {
-    return item.second.phase == Phase::kMember && item.second.leaving.empty();
-  });
+  const bool last_copy_leaves = std::ranges::min(holders(true)) == 0;
   // A replay saves where the trouble was, so that it is not paid for again if the trouble recurs.
   const bool replayed = replaying_ && furthest_ == Position{ledger_.current(), cursor_.step};
-  const bool due = request.checkpoint_due || stopping_ || all_leaving || replayed ||
+  const bool due = request.checkpoint_due || stopping_ || last_copy_leaves || replayed ||
                    (paused_ && cursor_.step > 0) ||
                    since_checkpoint_ >= settings_.rules.checkpoint_interval;
   if (!due || ledger_.saved_at(cursor_)) return true;
   // Waiting for the previous write bounds the memory that a slow disk can tie up.
   if (saves_running_ > 0 || !audit(cursor_)) return false;
-  const std::optional<BufferId> state = capture_everywhere();
-  if (state) save(ledger_.checkpoint(cursor_), *state);
-  return state.has_value();
+  const std::vector<BufferId> parts = capture_everywhere();
+  if (!parts.empty()) save(ledger_.checkpoint(cursor_), parts);
+  return !parts.empty();
 }
 
 bool Coordinator::admit_joiners(const Cursor& cursor) {
-  const std::vector<WorkerId> joiners = waiting_at(ledger_.current());
-  if (joiners.empty()) return true;
-  if (const std::optional<BufferId> state = capture()) {
-    for (const WorkerId worker : joiners) {
-      roster_.at(worker).phase = Phase::kMember;
-      send(worker, Admit{cursor, state, ledger_.manifest().threads});
-    }
+  const std::map<WorkerId, std::uint32_t> places = places_for(waiting_at(ledger_.current()));
+  bool captured = true;
+  for (const auto& [worker, stage] : places) captured &= capture(stage).has_value();
+  if (!captured) return false;
+  for (const auto& [worker, stage] : places) admit(worker, cursor, {capture(stage).value()}, stage);
+  return places.empty();
+}
+
+void Coordinator::admit(WorkerId worker, const Cursor& cursor, std::vector<BufferId> state,
+                        std::uint32_t stage) {
+  Seat& seat = roster_.at(worker);
+  seat.phase = Phase::kMember;
+  seat.request.reset();
+  Admit admission{cursor, std::move(state), ledger_.manifest().threads};
+  if (is_split()) {
+    seat.stage = stage;
+    admission.assignment = {stage, split_.value()};
   }
-  return false;
+  send(worker, std::move(admission));
 }
 
 void Coordinator::end_call(const Request& request) {
   const bool training = ledger_.training();
-  std::optional<BufferId> file;
+  std::vector<BufferId> file;
   if (request.checkpoint_due) {
     if (saves_running_ > 0 || (training && !audit(request.cursor))) return;
     file = capture_everywhere();
-    if (!file) return;
+    if (file.empty()) return;
   }
   const Manifest& manifest =
       ledger_.finish(request, std::exchange(halting_, false), training ? Metrics{} : metrics_);
-  if (file) {
-    save(manifest, *file);
+  if (!file.empty()) {
+    save(manifest, file);
   } else {
     effects_.emplace_back(Note{manifest});
   }
@@ -340,14 +413,20 @@ void Coordinator::end_call(const Request& request) {
   }
   release_barrier();
   const std::vector<WorkerId> members = roster_.members();
-  for (const WorkerId worker : members) roster_.at(worker).busy_for.reset();
-  effects_.emplace_back(Send{members, Proceed{}});
+  for (const WorkerId worker : members) {
+    Seat& seat = roster_.at(worker);
+    seat.busy_for.reset();
+    seat.owed_whole = std::exchange(seat.stage, std::nullopt).has_value();
+  }
+  if (!is_split()) effects_.emplace_back(Send{members, Proceed{}});
+  stages_.reset();
+  split_.reset();
 }
 
 void Coordinator::commit(Commit result) {
-  const Request& request = round_.value().request();
+  const Request& request = pass_;
   const std::vector<WorkerId> members = roster_.members();
-  monitor_losses_ = 0;
+  monitor_losses_ = tickets_.failures = 0;
   metrics_ = result.metrics;
   std::uint64_t samples = request.samples;
   for (const ShardProgress& shard : result.shards) samples += shard.samples;
@@ -396,56 +475,71 @@ bool Coordinator::audit(const Cursor& cursor) {
     effects_.emplace_back(Send{members, Audit{}});
     return false;
   }
+  std::map<std::optional<std::uint32_t>, WorkerId> firsts;  // By stage.
   for (const auto& [worker, digests] : barrier_.digests) {
-    const auto& [first, expected] = *barrier_.digests.begin();
-    const auto [ours, theirs] =
-        std::ranges::mismatch(expected.value(), digests.value(), &Digest::agrees_with);
-    if (ours == expected->end() && theirs == digests->end()) continue;
+    WorkerId first = firsts.emplace(roster_.at(worker).stage, worker).first->second;
+    auto name = first_difference(barrier_.digests.at(first).value(), digests.value());
+    for (auto other = firsts.begin(); !name && other != firsts.end(); ++other) {
+      first = other->second;
+      if (is_split()) name = common_difference(barrier_.digests.at(first).value(), *digests);
+    }
+    if (!name) continue;
     fail(fmt::format(
         "the state of workers {} and {} has drifted apart before step {}: {} differs.\nCode "
         "outside the inner loop must do the same on every worker, and the inner loop must change "
         "only gradients and buffers.",
-        first, worker, cursor.step, ours != expected->end() ? ours->name : theirs->name));
+        first, worker, cursor.step, *name));
     return false;
   }
   return barrier_.audited = true;
 }
 
-std::optional<BufferId> Coordinator::capture() {
-  if (!barrier_.state && !barrier_.donor) {
-    barrier_.donor = roster_.leader();
-    send(barrier_.donor.value(), Capture{});
-  }
-  return barrier_.state;
+std::optional<BufferId> Coordinator::capture(std::uint32_t stage) {
+  Donation& part = barrier_.parts[stage];
+  if (part.state || part.donor) return part.state;
+  const std::vector<WorkerId> members = roster_.members();
+  const auto holds = [&](WorkerId worker) { return roster_.at(worker).stage == stage; };
+  part.donor = is_split() ? *std::ranges::find_if(members, holds) : roster_.leader().value();
+  send(*part.donor, Capture{});
+  return std::nullopt;
 }
 
-std::optional<BufferId> Coordinator::capture_everywhere() {
-  const std::optional<BufferId> state = capture();
+std::vector<BufferId> Coordinator::capture_all() {
+  std::vector<BufferId> parts;
+  for (std::uint32_t stage = 0; stage < stages(); ++stage) {
+    if (const std::optional<BufferId> part = capture(stage)) parts.push_back(*part);
+  }
+  if (parts.size() < stages()) parts.clear();
+  return parts;
+}
+
+std::vector<BufferId> Coordinator::capture_everywhere() {
+  std::vector<BufferId> parts = capture_all();
+  if (is_split()) return parts;
   std::set<HostId> served;
-  if (barrier_.donor) served.insert(roster_.at(*barrier_.donor).host);
+  if (const auto donor = barrier_.parts[0].donor) served.insert(roster_.at(*donor).host);
   for (const auto& [worker, copy] : barrier_.copies) served.insert(roster_.at(worker).host);
-  bool asked = false;
   for (const WorkerId worker : roster_.members()) {
     if (!served.insert(roster_.at(worker).host).second) continue;
     barrier_.copies[worker];
     send(worker, Capture{.for_own_host = true});
-    asked = true;
+    parts.clear();
   }
-  return asked ? std::nullopt : state;
+  return parts;
 }
 
-void Coordinator::save(const Manifest& manifest, BufferId content) {
-  Save checkpoint{manifest, content};
+void Coordinator::save(const Manifest& manifest, std::vector<BufferId> content) {
+  Save checkpoint{manifest, std::move(content)};
   for (const auto& [worker, copy] : barrier_.copies) checkpoint.copies.push_back(copy.value());
   effects_.emplace_back(std::move(checkpoint));
   ++saves_running_;
   since_checkpoint_ = {};
 }
 
-void Coordinator::release_barrier() {
+void Coordinator::release_barrier(bool sweep) {
   barrier_ = {};
   // Every member is here, so none still reads what an earlier message named.
-  effects_.emplace_back(Sweep{});
+  if (sweep) effects_.emplace_back(Sweep{});
   yet_to_arrive_ = 0;
   for (auto& [worker, seat] : roster_.seats()) {
     if (seat.phase != Phase::kMember) continue;

@@ -110,11 +110,15 @@ void Coordinator::take(WorkerId worker, const ToCoordinator& message) {
                  [&](const Failed& failed) { handle(worker, failed); },
                  [&](const Audited& audited) { barrier_.digests[worker] = audited.digests; },
                  [&](const Captured& captured) {
-                   (captured.for_own_host ? barrier_.copies[worker] : barrier_.state) =
+                   (captured.for_own_host ? barrier_.copies[worker]
+                                          : barrier_.parts[seat.stage.value_or(0)].state) =
                        captured.state;
                  },
+                 [&](const Divided& divided) { handle(divided); },
                  [&](const Computed& computed) { handle(worker, computed); },
-                 [&](const Reduced& reduced) { round_.value().receive(worker, reduced); },
+                 [&](const Reduced& reduced) {
+                   if (round_) round_->receive(worker, reduced);
+                 },
                  [&](const Exchanged& exchanged) {
                    if (round_) round_->receive(worker, exchanged);
                  },
@@ -161,6 +165,7 @@ void Coordinator::handle(WorkerId worker, const Enter& entry) {
     refuse(worker, *verdict.mismatch);
     return;
   }
+  if (!accept_stages(worker, entry)) return;
   if (opens) first_state_shared_ = !ledger_.starts_job();
   if (opens || resuming_) effects_.emplace_back(Note{ledger_.manifest()});
   seat.call = entry.call;
@@ -187,9 +192,10 @@ void Coordinator::handle(WorkerId worker, const Arrive& arrival) {
 }
 
 void Coordinator::handle(WorkerId worker, const Computed& computed) {
-  round_.value().receive(worker, computed);
+  if (!round_) return;  // The pass begins again.
+  round_->receive(worker, computed);
   roster_.at(worker).busy_for = Millis(0);
-  if (round_->request().purpose != Purpose::kGradient) return;
+  if (pass_.purpose != Purpose::kGradient || is_split()) return;
   for (const EngineReport& report : computed.reports) {
     if (report.weight > 0) balancer_.measure(worker, report.took_s);
   }
@@ -294,7 +300,8 @@ json::object Coordinator::status() const {
                                       {"state", state_of(seat)},
                                       {"leader", roster_.leader() == worker},
                                       {"engines", seat.engines},
-                                      {"device", seat.device}});
+                                      {"device", seat.device},
+                                      {"stage", seat.stage ? json::value(*seat.stage) : nullptr}});
     add_time_use(workers.back().as_object(), seat.step_time.value_or(TimeUse{}));
   }
   return {{"state", paused_ ? "paused" : "running"},

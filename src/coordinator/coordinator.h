@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -58,7 +59,8 @@ struct Succession {
 /// possible. That is why a worker may be lost between any two inputs.
 ///
 /// coordinator.cpp has the inputs, barriers.cpp the way forward, departures.cpp the losses,
-/// hosts.cpp the hosts' coming and going, and monitor.cpp the monitor process.
+/// hosts.cpp the hosts' coming and going, stages.cpp split models, and monitor.cpp the monitor
+/// process.
 class Coordinator {
  public:
   /// `manifest` is the checkpoint to resume, or an empty one. Either way it has the run's seed and
@@ -94,13 +96,19 @@ class Coordinator {
   [[nodiscard]] json::object status() const;
 
  private:
-  /// What has been done at the barrier where all members now wait.
-  struct Barrier {
+  struct Donation {
     std::optional<WorkerId> donor;
     std::optional<BufferId> state;
+  };
+  /// What has been done at the barrier where all members now wait.
+  struct Barrier {
+    std::optional<WorkerId> surveyor;
+    std::map<std::uint32_t, Donation> parts;             // Of the state, by stage.
     std::map<WorkerId, std::optional<BufferId>> copies;  // Of the state, on other hosts.
     std::map<WorkerId, std::optional<std::vector<Digest>>> digests;
     bool audited = false;
+
+    [[nodiscard]] bool awaits_answer() const;
   };
   /// A boundary's call and step.
   using Position = std::pair<std::uint32_t, std::uint64_t>;
@@ -127,23 +135,48 @@ class Coordinator {
   [[nodiscard]] std::vector<WorkerId> waiting_at(std::uint32_t call) const;
   void cross_barrier(const std::vector<WorkerId>& members);
   bool all_agree(const std::vector<WorkerId>& members);
+  bool agree(WorkerId first, WorkerId worker);
   void begin_round(const Request& request, const std::vector<WorkerId>& members);
   void cross_boundary(const Request& request, std::vector<WorkerId> members);
   bool share_first_state(const Cursor& cursor);
   bool checkpoint_if_due(const Request& request);
   bool admit_joiners(const Cursor& cursor);
+  void admit(WorkerId worker, const Cursor& cursor, std::vector<BufferId> state,
+             std::uint32_t stage);
   bool enough(std::size_t members);
+  void log_pause(std::size_t workers);
   void end_call(const Request& request);
   void commit(Commit result);
   bool audit(const Cursor& cursor);
-  std::optional<BufferId> capture();
-  /// The same, and a copy on each other host, which spares the network.
-  std::optional<BufferId> capture_everywhere();
-  void save(const Manifest& manifest, BufferId content);
-  void release_barrier();
+  /// A whole model is one stage.
+  std::optional<BufferId> capture(std::uint32_t stage);
+  /// The part of each stage, or nothing yet.
+  std::vector<BufferId> capture_all();
+  /// The same, and of a whole model a copy on each other host, which spares the network.
+  std::vector<BufferId> capture_everywhere();
+  void save(const Manifest& manifest, std::vector<BufferId> content);
+  void release_barrier(bool sweep = true);
+
+  [[nodiscard]] std::uint32_t stages() const { return stages_.value_or(1); }
+  [[nodiscard]] bool is_split() const { return stages() > 1; }
+  /// Returns false if it has refused the worker, or failed the job.
+  bool accept_stages(WorkerId worker, const Enter& entry);
+  bool enough_for_stages(std::size_t workers);
+  /// How many members hold each stage.
+  [[nodiscard]] std::vector<std::uint32_t> holders(bool staying_only) const;
+  [[nodiscard]] bool can_hold_every_stage(const std::vector<WorkerId>& members) const;
+  /// Sends all members, which wait at a barrier, back to the last checkpoint.
+  void disband();
+  void handle(const Divided& divided);
+  bool assign_stages(const Cursor& cursor, const std::vector<WorkerId>& members);
+  /// The stage for each joiner. Without any, perhaps a member that should change its stage.
+  [[nodiscard]] std::map<WorkerId, std::uint32_t> places_for(
+      const std::vector<WorkerId>& joiners) const;
+  void begin_pipeline_round(const std::vector<WorkerId>& members);
+  void restart_pass();
 
   void handle(WorkerId worker, const Failed& failed);
-  void fail_engine(WorkerId worker, const Failed& failed, const Request& request);
+  void fail_engine(WorkerId worker, const Failed& failed);
   void refuse(WorkerId worker, const std::string& mismatch);
   void finish_script(WorkerId worker, bool led);
   void dismiss(WorkerId worker);
@@ -174,7 +207,11 @@ class Coordinator {
   Balancer balancer_;
   Tickets tickets_;
   Barrier barrier_;
-  std::optional<Round> round_;
+  std::unique_ptr<Round> round_;
+  Request pass_;                         // Of the latest round.
+  std::optional<std::uint32_t> stages_;  // Of the open call, once a worker has said.
+  std::optional<Split> split_;           // Likewise.
+  std::optional<Split> logged_split_;
   std::size_t yet_to_arrive_ = 0;  // At most as many as there are. It only saves work.
   std::uint64_t hosts_seen_ = 0;
 

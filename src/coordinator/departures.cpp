@@ -28,17 +28,18 @@ void Coordinator::handle(WorkerId worker, const Failed& failed) {
     }
     effects_.emplace_back(Kill{worker, false});
     remove({worker});
-  } else if (failed.engine && round_) {
-    fail_engine(worker, failed, Request(round_->request()));
+  } else if (failed.engine && (round_ || is_split())) {
+    fail_engine(worker, failed);
   } else {
     // Its state may be half updated, and trying again would update the others' twice.
     fail(with_details(fmt::format("worker {} failed {}", worker, failed.place), fault));
   }
 }
 
-void Coordinator::fail_engine(WorkerId worker, const Failed& failed, const Request& request) {
+void Coordinator::fail_engine(WorkerId worker, const Failed& failed) {
+  const Request request = pass_;
   if (failed.last_good && !ledger_.saved_at(request.cursor)) {
-    save(ledger_.checkpoint(request.cursor), *failed.last_good);
+    save(ledger_.checkpoint(request.cursor), {*failed.last_good});
   }
   const Position position{ledger_.current(), request.cursor.step};
   const bool again =
@@ -137,9 +138,13 @@ void Coordinator::remove(const std::vector<WorkerId>& workers) {
     balancer_.forget(worker);
     barrier_.digests.erase(worker);
     barrier_.copies.erase(worker);
-    if (barrier_.donor == worker) barrier_.donor.reset();
+    if (barrier_.surveyor == worker) barrier_.surveyor.reset();
+    for (auto& [stage, part] : barrier_.parts) {
+      if (part.donor == worker) part.donor.reset();
+    }
   }
   if (members.empty()) return;
+  tickets_.failures = 0;
   if (roster_.members().empty()) {
     roll_back();
     return;
@@ -152,7 +157,7 @@ void Coordinator::remove(const std::vector<WorkerId>& workers) {
 
 void Coordinator::roll_back() {
   round_.reset();
-  tickets_ = {tickets_.last};
+  tickets_.groups.clear();
   yet_to_arrive_ = 0;
   barrier_ = {};
   halting_ = false;

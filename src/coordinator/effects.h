@@ -25,11 +25,12 @@ struct Kill {
   WorkerId worker;
   bool at_once;
 };
-/// Write a checkpoint whose own file is `content`, then call `Coordinator::saved`. From now on,
-/// BufferId{kStore, n} must be readable on every host for each n of `manifest.files()`.
+/// Write a checkpoint whose own file is `content`, joined if it has several parts, then call
+/// `Coordinator::saved`. From now on, BufferId{kStore, n} must be readable on every host for each n
+/// of `manifest.files()`.
 struct Save {
   Manifest manifest;
-  BufferId content;
+  std::vector<BufferId> content;
   std::vector<BufferId> copies;  ///< Of the content, for their owners' hosts.
 };
 /// The ledger has changed without a checkpoint. Whoever takes over needs it.

@@ -86,8 +86,8 @@ void Coordinator::remove_host(HostId host, const std::string& message) {
     }
   }
   // They may come back at this barrier, and have dropped the snapshot that they would be given.
-  if (barrier_.state && std::ranges::count(workers, barrier_.state->owner) != 0) {
-    barrier_.state.reset();
+  for (auto& [stage, part] : barrier_.parts) {
+    if (part.state && std::ranges::count(workers, part.state->owner) != 0) part.state.reset();
   }
   remove(workers);
   roster_.hosts().erase(host);
@@ -122,7 +122,10 @@ void Coordinator::release_idle_hosts() {
 }
 
 void Coordinator::handle(WorkerId worker, const ExchangeFailed& failure) {
-  const std::vector<WorkerId> ranks = tickets_.ranks;
+  std::vector<WorkerId> ranks;
+  for (const auto& [group, assembly] : tickets_.groups) {
+    if (assembly.party == failure.party) ranks = assembly.ranks;
+  }
   if (!round_ || round_->retry(failure)) return;
   // The job has worked without the newest of the hosts concerned.
   const bool blames = failure.rank && *failure.rank < ranks.size();
@@ -130,10 +133,10 @@ void Coordinator::handle(WorkerId worker, const ExchangeFailed& failure) {
   std::ranges::sort(suspects, {}, [this](WorkerId id) { return roster_.host_of(id).seniority; });
   const HostId host = roster_.at(suspects.back()).host;
   const std::string message = fmt::format(
-      "workers on {} and {} cannot exchange their sums: {}\nLet the hosts reach each other on any "
+      "workers on {} and {} cannot exchange their {}: {}\nLet the hosts reach each other on any "
       "TCP port, and check --interface.",
       roster_.host_of(suspects.front()).name, roster_.host_of(suspects.back()).name,
-      failure.reason);
+      is_split() ? "tensors" : "sums", failure.reason);
   if (host == roster_.at(suspects.front()).host) {
     fail(message);
     return;
@@ -198,13 +201,19 @@ void Coordinator::adopt_furthest(const std::vector<WorkerId>& reporters) {
     Seat& seat = roster_.at(worker);
     const Recalled& report = seat.report.value();
     halting_ |= report.halting && report.at.call == ledger_.current();
-    if (report.at != furthest->at || report.request != request) continue;
+    if (report.at != furthest->at || report.request->across_stages() != request.across_stages())
+      continue;
     seat.phase = Phase::kMember;
     seat.call = report.at.call;
-    seat.request = request;
+    seat.request = report.request;
+    if (report.assignment) {
+      seat.stage = report.assignment->stage;
+      logged_split_ = split_ = report.assignment->split;
+    }
     roster_.join(worker);
   }
   resuming_ = false;
+  stages_ = furthest->stages;
   metrics_ = furthest->metrics;
   first_state_shared_ = !ledger_.starts_job() || request.purpose != Purpose::kBoundary ||
                         request.cursor.step != ledger_.start().step;

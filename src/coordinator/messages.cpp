@@ -22,7 +22,8 @@ std::vector<BufferId> sums_of(const std::vector<Piece>& pieces) {
 std::vector<BufferId> buffers_named_in(const ToWorker& message) {
   return std::visit(
       Overloaded{[](const Skip& skip) { return listed(skip.file); },
-                 [](const Admit& admit) { return listed(admit.state); },
+                 [](const Admit& admit) { return admit.state; },
+                 [](const Baton& baton) { return std::vector{baton.buffer}; },
                  [](const Reduce& reduce) { return sums_of(reduce.pieces); },
                  [](const Exchange& exchange) { return sums_of(exchange.pieces); },
                  [](const Commit& commit) {

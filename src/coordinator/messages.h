@@ -5,6 +5,7 @@
 // each has a ticket: a number that no coordinator of the job uses twice.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 #include <optional>
@@ -18,6 +19,7 @@
 #include "plan/placement.h"
 #include "ripstop/data.h"
 #include "ripstop/metric.h"
+#include "ripstop/pipeline.h"
 #include "ripstop/transport.h"
 #include "ripstop/worker.h"
 
@@ -30,7 +32,8 @@ enum class Purpose : std::uint8_t {
   kGradient,  ///< The pass that commits a step.
   kRepeat,    ///< A further gradient within the same step.
   kEvaluate,
-  kEnd,  ///< Of the call.
+  kEnd,     ///< Of the call.
+  kConfer,  ///< The stages of a split model tell each other something, after a gradient.
 };
 
 /// What a worker wants to do next. All members of the roster must want the same.
@@ -49,6 +52,13 @@ struct Request {
   std::string result;           ///< At an end.
 
   bool operator==(const Request&) const = default;
+  /// Without what may differ between the stages of a split model.
+  [[nodiscard]] Request across_stages() const {
+    Request common = *this;
+    common.layout = 0;
+    common.fused = false;
+    return common;
+  }
 };
 
 /// A finished subtree of engines.
@@ -95,6 +105,15 @@ struct Post {
   Field note;
 };
 
+/// A message from one stage to another on the same host. The host passes it on by itself.
+struct Baton {
+  Ticket party = 0;
+  WorkerId to = 0;
+  BufferId buffer;  ///< Begins with the message, as safetensors.
+  std::uint64_t size = 0;
+  std::uint64_t taken = 0;  ///< How many of the receiver's own in this pass the sender has read.
+};
+
 // From a worker
 
 struct Heartbeat {};
@@ -116,8 +135,9 @@ struct Enter {
   std::vector<Field> environment;
   std::string device;
   Reached reached = Reached::kNothing;
+  std::uint32_t stages = 1;
 };
-/// The worker waits at a barrier. Answered by Proceed, Halt, Plan, Admit or Detach.
+/// The worker waits at a barrier. Answered by Proceed, Halt, Plan, Route, Admit, Skip or Detach.
 struct Arrive {
   Request request;
   std::optional<TimeUse> last_step;
@@ -130,6 +150,9 @@ struct Captured {
   BufferId state;
   bool for_own_host = false;
 };
+struct Divided {
+  Split split;
+};
 struct Computed {
   Piece piece;
   std::vector<EngineReport> reports;
@@ -138,6 +161,7 @@ struct Reduced {
   std::uint32_t slice = 0;
   BufferId sum;
 };
+/// Also says that the worker has come to the end of a Route.
 struct Exchanged {
   Ticket party = 0;
   std::vector<Piece> pieces;  ///< On this worker's host, covering every engine once.
@@ -155,6 +179,8 @@ struct Recalled {
   Metrics metrics;                 ///< Of its last commit.
   bool halting = false;
   std::string device;
+  std::uint32_t stages = 1;
+  std::optional<Assignment> assignment;
 };
 /// Results for the event log that a worker has derived from an evaluation.
 struct Evaluated {
@@ -194,10 +220,10 @@ struct Export {
   BufferId buffer;
 };
 
-using ToCoordinator =
-    std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed, Reduced,
-                 Exchanged, ExchangeFailed, Post, Recalled, Evaluated, StopCall, StopJob,
-                 WantMonitor, Leave, Finished, Failed, Share, Unshare, Export, UpdatePath>;
+using ToCoordinator = std::variant<Heartbeat, Progress, Enter, Arrive, Audited, Captured, Computed,
+                                   Reduced, Exchanged, ExchangeFailed, Post, Recalled, Evaluated,
+                                   StopCall, StopJob, WantMonitor, Leave, Finished, Failed, Share,
+                                   Unshare, Export, UpdatePath, Divided, Baton>;
 
 // To a worker
 
@@ -218,7 +244,7 @@ struct Welcome {
 struct Lead {
   bool leader = false;
 };
-/// The call has ended already.
+/// The call has ended already, or it was split and this is its whole state.
 struct Skip {
   Cursor cursor;
   std::string result;
@@ -229,9 +255,12 @@ struct Skip {
 /// Take part in the call: from `cursor` with `state`, or else as you are. Then arrive.
 struct Admit {
   Cursor cursor;
-  std::optional<BufferId> state;
+  std::vector<BufferId> state;  ///< Whole, or in parts.
   std::uint32_t threads = 0;
+  std::optional<Assignment> assignment;
 };
+/// Decide where the model is cut.
+struct Divide {};
 struct Audit {};
 struct Capture {
   bool for_own_host = false;  ///< The state need not travel.
@@ -260,6 +289,25 @@ struct Exchange {
   std::vector<Piece> pieces;          ///< This host's, which make up its holdings.
   std::string address = "127.0.0.1";  ///< Set by the worker's agent.
 };
+/// One worker's part in a pass through a split model.
+struct Leg {
+  WorkerId worker = 0;
+  HostId host = 0;
+  std::uint32_t stage = 0;
+  EngineRange engines;
+};
+/// Follows the Plan in a split call. Nothing but notes, batons and bad news comes until Exchanged.
+struct Route {
+  Ticket party = 0;
+  std::vector<Leg> legs;              ///< By stage and then by engine, which is the order of rank.
+  std::string address = "127.0.0.1";  ///< Set by the worker's agent.
+
+  [[nodiscard]] bool spans_hosts() const {
+    return std::ranges::count(legs, legs.front().host, &Leg::host) != std::ssize(legs);
+  }
+};
+/// Drop the pass, and arrive for it again.
+struct Restart {};
 struct Commit {
   std::vector<Piece> pieces;      ///< The sums on this host, in order, covering every engine once.
   std::vector<BufferId> tensors;  ///< Those of all pieces, in order.
@@ -275,6 +323,7 @@ struct Recall {
   Ticket ticket = 0;
 };
 /// The job is elsewhere. Go on alone to the next boundary or the call's end, and enter it again.
+/// A stage cannot go on alone, so it drops the step.
 struct Detach {};
 struct Dismiss {
   Outcome outcome;
@@ -287,9 +336,9 @@ struct Revoke {
   BufferId buffer;
 };
 
-using ToWorker =
-    std::variant<Welcome, Lead, Skip, Admit, Audit, Capture, Proceed, Halt, Plan, Reduce, Exchange,
-                 Post, Commit, Recall, Detach, Dismiss, Lend, Revoke>;
+using ToWorker = std::variant<Welcome, Lead, Skip, Admit, Audit, Capture, Proceed, Halt, Plan,
+                              Reduce, Exchange, Post, Commit, Recall, Detach, Dismiss, Lend, Revoke,
+                              Divide, Route, Restart, Baton>;
 
 /// The buffers that a worker must be able to open when it gets `message`.
 std::vector<BufferId> buffers_named_in(const ToWorker& message);

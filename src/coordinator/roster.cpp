@@ -99,6 +99,17 @@ void Roster::join(WorkerId worker) {
                                {"generation", ++generation_}}});
 }
 
+void Roster::send_back(WorkerId worker) {
+  Seat& seat = at(worker);
+  seat.phase = Phase::kStarting;
+  seat.joined = false;
+  seat.request.reset();
+  seat.stage.reset();
+  if (leader_ != worker) return;
+  leader_.reset();
+  effects_.emplace_back(Send{{worker}, Lead{false}});
+}
+
 void Roster::log_departure(WorkerId worker, std::string_view cause, const std::string& message,
                            const std::string& details) {
   Seat& seat = at(worker);

@@ -37,7 +37,9 @@ struct Seat {
   std::string_view leaving;             ///< The cause, if it is to leave at the next boundary.
   std::optional<Request> request;       ///< Set while it waits at a barrier.
   std::optional<BufferId> offer;        ///< With that request.
-  std::uint32_t engines = 0;            ///< Its share of the latest step.
+  std::optional<std::uint32_t> stage;   ///< None while it has the whole model.
+  bool owed_whole = false;    ///< Its split call has ended, and it waits for the checkpoint.
+  std::uint32_t engines = 0;  ///< Its share of the latest step.
   std::string device;
   std::optional<TimeUse> step_time;  ///< A moving average.
   Millis silent_for{0};
@@ -95,6 +97,8 @@ class Roster {
 
   /// Notes that a member has caught up.
   void join(WorkerId worker);
+  /// Has a member catch up again.
+  void send_back(WorkerId worker);
   /// Logs that a worker takes no further part, and gives up its leadership.
   void log_departure(WorkerId worker, std::string_view cause, const std::string& message = {},
                      const std::string& details = {});

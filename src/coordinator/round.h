@@ -6,7 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "coordinator/effects.h"
 #include "coordinator/messages.h"
 #include "coordinator/settings.h"
 
@@ -18,85 +17,60 @@ struct Member {
   std::optional<BufferId> offer;
 };
 
-/// What lasts from round to round.
-struct Tickets {
-  Ticket last = 0;
-  Ticket party = 0;             ///< Of the latest exchange, unless that was broken off.
-  std::vector<WorkerId> ranks;  ///< Its workers.
+/// Workers that have connections to each other, which later rounds use again.
+struct Assembly {
+  Ticket party = 0;
+  std::vector<WorkerId> ranks;
 };
 
-/// One pass over the engines, from plan to commit: who owes which subtrees, and which are in.
-///
-/// A site is the workers that can read each other's sums: a host, or one worker if the sums are on
-/// its device. A piece lasts as long as its site, so only lost or unfinished subtrees are planned
-/// again. Several sites need an exchange, for which each has one courier.
+/// What lasts from round to round.
+struct Tickets {
+  /// The number of that group's party, which is new unless it has had these ranks before.
+  Ticket convene(std::uint32_t group, const std::vector<WorkerId>& ranks) {
+    Assembly& assembly = groups[group];
+    if (assembly.ranks != ranks) assembly = {++last, ranks};
+    return assembly.party;
+  }
+
+  /// A party has failed. Returns how long to wait before the next try, unless that seems hopeless.
+  std::optional<Millis> count_failure() {
+    constexpr std::uint32_t kMostInARow = 4;
+    // Mostly a peer has died, and word of that is on its way.
+    const Millis pause = Millis(200) * (1 << failures);
+    return ++failures < kMostInARow ? std::optional(pause) : std::nullopt;
+  }
+
+  Ticket last = 0;
+  std::map<std::uint32_t, Assembly> groups;  ///< Without those that were broken off.
+  std::uint32_t failures = 0;                ///< Since the last commit or loss.
+};
+
+/// One pass, from plan to commit.
 class Round {
  public:
-  /// `members` has each host's together, and `counts` their numbers of engines.
-  Round(Request request, std::vector<Member> members, std::span<const std::uint32_t> counts,
-        Tickets& tickets, Effects& effects);
+  virtual ~Round() = default;
 
-  [[nodiscard]] const Request& request() const { return request_; }
-  [[nodiscard]] bool owes(WorkerId worker) const;
-  [[nodiscard]] bool computing() const { return missing_engines_ > 0; }
-  /// Whether some courier has yet to report.
-  [[nodiscard]] bool exchanging() const { return !travelling_.empty(); }
+  /// Whether it has work to do, rather than waiting for the others.
+  [[nodiscard]] virtual bool owes(WorkerId worker) const = 0;
 
-  void receive(WorkerId worker, const Computed& computed);
-  void receive(WorkerId worker, const Reduced& reduced);
-  void receive(WorkerId worker, const Exchanged& exchanged);
-  void receive(const Post& post);
-  /// Breaks off the exchange, and tries again later. Returns false once that seems hopeless.
-  bool retry(const ExchangeFailed& failure);
-  void tick(Millis elapsed) { pause_ -= std::min(pause_, elapsed); }
+  virtual void receive(WorkerId worker, const Computed& computed) = 0;
+  virtual void receive(WorkerId worker, const Reduced& reduced) = 0;
+  virtual void receive(WorkerId worker, const Exchanged& exchanged) = 0;
+  virtual void receive(const Post& post) = 0;
+  /// Breaks off an exchange, and tries again later. Returns false once that seems hopeless.
+  virtual bool retry(const ExchangeFailed& failure) = 0;
+  virtual void tick(Millis elapsed) = 0;
+  /// One member must be left.
+  virtual void lose(std::span<const WorkerId> workers) = 0;
+  /// Whether it cannot end, so that the pass must begin again.
+  [[nodiscard]] virtual bool broken() const = 0;
 
-  /// Gives what `workers` still owed, and what is lost with them, to the others. One must be left.
-  void lose(std::span<const WorkerId> workers);
-
-  /// Returns the whole batch's figures once every member can obtain the whole result.
-  std::optional<Commit> advance();
+  /// Returns the whole batch's figures once every member can obtain its result.
+  virtual std::optional<Commit> advance() = 0;
   /// Sends `result` to the members, with the sums that each is to read.
-  void deliver(Commit result);
+  virtual void deliver(Commit result) = 0;
   /// The engines that each worker has computed.
-  [[nodiscard]] std::map<WorkerId, std::uint32_t> engines_by_worker() const;
-
- private:
-  using Site = std::uint64_t;
-  struct Done {
-    WorkerId worker;
-    Site site;
-    Computed computed;
-  };
-  struct Slice {
-    WorkerId worker;
-    std::optional<BufferId> sum;
-  };
-
-  [[nodiscard]] Site site_of(const Member& member) const;
-  [[nodiscard]] bool needs_exchange() const;
-  [[nodiscard]] std::uint32_t engines_owed(WorkerId worker) const;
-  [[nodiscard]] std::vector<Piece> pieces() const;
-  void plan(WorkerId worker, EngineRange range);
-  void plan_again(EngineRange subtree);
-  void assign_slice(std::uint32_t slice, WorkerId worker);
-  bool reduce();
-  bool exchange();
-  void begin_exchange();
-  void break_off_exchange();
-
-  Request request_;
-  std::vector<Member> members_;
-  Tickets& tickets_;
-  Effects& effects_;
-  std::map<WorkerId, std::pair<Site, std::vector<EngineRange>>> owed_;
-  std::map<std::uint32_t, Done> done_;  // By first engine.
-  std::uint32_t missing_engines_;
-  std::vector<Slice> slices_;
-
-  std::map<WorkerId, Site> travelling_;
-  std::map<Site, std::vector<Piece>> exchanged_;
-  std::uint32_t failures_ = 0;
-  Millis pause_{0};
+  [[nodiscard]] virtual std::map<WorkerId, std::uint32_t> engines_by_worker() const = 0;
 };
 
 }  // namespace ripstop

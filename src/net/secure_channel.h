@@ -18,7 +18,7 @@ struct ssl_st;
 namespace ripstop {
 
 /// Rises whenever a message between hosts changes.
-inline constexpr std::uint32_t kProtocolVersion = 2;
+inline constexpr std::uint32_t kProtocolVersion = 3;
 
 /// The other end is not of this job, and trying again will not change that. The text goes on from
 /// that end's name: "has another RIPSTOP_TOKEN".

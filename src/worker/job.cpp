@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "base/overloaded.h"
 #include "plan/seeds.h"
 #include "ripstop/errors.h"
 #include "worker/job_impl.h"
@@ -29,20 +30,21 @@ std::optional<Skip> Job::Impl::enter(CallSpec spec, const DataOptions& data) {
   spec.settings.push_back({"batch_size", fmt::to_string(data.batch_size)});
   spec.settings.push_back({"samples", fmt::to_string(data.samples)});
   spec.settings.push_back({"exact", options.exact ? "True" : "False"});
-  auto answer = session.enter(std::move(spec), options.device);
+  const PipelineOptions pipeline =
+      spec.kind == CallKind::kSteps ? options.pipeline : PipelineOptions{};
+  auto answer = session.enter(std::move(spec), options.device, pipeline);
   if (auto* skip = std::get_if<Skip>(&answer)) return std::move(*skip);
   admit(std::get<Admit>(answer));
   return std::nullopt;
 }
 
 void Job::Impl::admit(const Admit& admission) {
-  if (!admission.state) return;
-  session.restore(*admission.state, *this);
-  cursor = admission.cursor;
+  session.admit(admission, *this);
+  if (!admission.state.empty()) cursor = admission.cursor;
 }
 
 void Job::Impl::skip_loop(const Skip& skip) {
-  if (skip.file) session.restore(*skip.file, *this);
+  if (skip.file) session.restore(std::span(&*skip.file, 1), *this);
   cursor = skip.cursor;
   result = skip.result;
 }
@@ -73,6 +75,10 @@ void Job::Impl::close_loop() {
 Job::Job(Worker& worker, State& state, const JobOptions& options)
     : impl_(std::make_unique<Impl>(*worker.session_, state, options)) {
   check_engines(options.engines);
+  const PipelineOptions& pipeline = options.pipeline;
+  if (pipeline.stages == 0 || (pipeline.stages > 1 && pipeline.splitter == nullptr)) {
+    throw UsageError("a Job needs at least one stage, and for several a Splitter");
+  }
   worker.threads_for(options.engines);
 }
 
@@ -117,44 +123,70 @@ void Job::begin_steps(const StepsOptions& options) {
   job.looping = true;
 }
 
+void Job::Impl::catch_up(const ToWorker& answer) {
+  if (const auto* admission = std::get_if<Admit>(&answer)) {
+    admit(*admission);
+    loop.value().step.reset();
+    return;
+  }
+  skip_loop(std::get<Skip>(answer));
+  session.activity = {};
+  close_loop();
+}
+
+bool Job::Impl::cross_boundary() {
+  if (session.voided()) {
+    pass.reset();
+    interruption.reset();
+    memory.subtree.clear();
+    session.activity = {};
+    catch_up(session.enter_again());
+    return false;
+  }
+  drop_pass();
+  Loop& open = loop.value();
+  if (!open.committed(cursor)) {
+    throw UsageError(
+        fmt::format("step {} was skipped. Run `for batch in step` in every step.", cursor.step));
+  }
+  const Cursor at = cursor;
+  const bool exhausted = feed->exhausted_at(at);
+  // Even a call without steps crosses one boundary, where its workers agree on the first state and
+  // are given their stages.
+  const bool lacks_stage = options.pipeline.stages > 1 && !session.stage();
+  if (!exhausted || at.step == open.first_step || lacks_stage) {
+    const ToWorker answer = session.arrive(boundary_request(), *this);
+    if (const auto* proceed = std::get_if<Proceed>(&answer); proceed != nullptr && !exhausted) {
+      open.step = at;
+      open.place = *proceed;
+      session.note_progress();
+      describe_update();
+      feed->prepare(at);
+      return true;
+    }
+    if (is_any<Admit, Skip>(answer)) {
+      catch_up(answer);
+      return false;
+    }
+  }
+  if (const auto skip = session.end_call(end_request(), *this)) skip_loop(*skip);
+  close_loop();
+  return false;
+}
+
 std::optional<Step> Job::next_step() {
   Impl& job = *impl_;
-  if (!job.loop) return std::nullopt;
-  Impl::Loop& loop = *job.loop;
-  job.drop_pass();
-  if (!loop.committed(job.cursor)) {
-    throw UsageError(fmt::format("step {} was skipped. Run `for batch in step` in every step.",
-                                 job.cursor.step));
-  }
-  const Cursor at = job.cursor;
-  const bool exhausted = job.feed->exhausted_at(at);
-  // Even a call without steps crosses one boundary, where its workers agree on the first state.
-  if (!exhausted || at.step == loop.first_step) {
-    const ToWorker answer = job.session.arrive(job.boundary_request(), job);
-    if (const auto* proceed = std::get_if<Proceed>(&answer); proceed != nullptr && !exhausted) {
-      loop.step = at;
-      loop.place = *proceed;
-      job.describe_update();
-      job.feed->prepare(at);
-      const Step begun = step();
-      if (job.checkpoint_due(at.step + 1, begun.ends_epoch)) job.session.expect_checkpoint();
-      return begun;
-    }
-    if (const auto* admission = std::get_if<Admit>(&answer)) {
-      job.admit(*admission);
-      loop.step.reset();
-      return next_step();
-    }
-    if (const auto* skip = std::get_if<Skip>(&answer)) {
-      job.skip_loop(*skip);
-      job.session.activity = {};
-      job.close_loop();
-      return std::nullopt;
+  for (bool begun = false; !begun;) {
+    if (!job.loop) return std::nullopt;
+    try {
+      begun = job.cross_boundary();
+    } catch (const StepVoided&) {
+      continue;
     }
   }
-  if (const auto skip = job.session.end_call(job.end_request(), job)) job.skip_loop(*skip);
-  job.close_loop();
-  return std::nullopt;
+  const Step next = step();
+  if (job.checkpoint_due(next.index + 1, next.ends_epoch)) job.session.expect_checkpoint();
+  return next;
 }
 
 Step Job::step() const {
@@ -179,7 +211,7 @@ Step Job::step() const {
 void Job::leave_steps() {
   Impl& job = *impl_;
   // Within a pass nothing is whole. The worker's next word will be that it has failed.
-  if (!job.loop || (job.pass && !job.pass->committed())) return;
+  if (!job.loop || (job.pass && !job.pass->committed()) || job.session.voided()) return;
   job.drop_pass();
   Request request = job.end_request();
   request.exhausted = false;  // Higher limits would not have changed this end.

@@ -1,4 +1,5 @@
-// What a Job holds. job.cpp has its calls and boundaries, and job_passes.cpp its passes.
+// What a Job holds. job.cpp has its calls and boundaries, and job_passes.cpp its passes, and
+// job_stages.cpp those of a split model.
 #pragma once
 
 #include <atomic>
@@ -13,6 +14,7 @@
 #include "worker/feed.h"
 #include "worker/pass.h"
 #include "worker/session.h"
+#include "worker/stage_executor.h"
 
 namespace ripstop {
 
@@ -43,7 +45,8 @@ class Job::Impl : public State {
         cursor{options.place.step, options.place.epoch, options.place.step_in_epoch},
         feed(std::make_shared<Feed>(options)),
         memory(session.link()),
-        fused(session) {}
+        fused(session),
+        executor(session) {}
 
   Snapshot capture() override;
   void restore(const Snapshot& snapshot) override;
@@ -61,6 +64,10 @@ class Job::Impl : public State {
   [[nodiscard]] Request boundary_request() const;
   [[nodiscard]] Request end_request() const;
   void close_loop();
+  /// Returns whether a step has begun. If not, and the loop is still open, it must be called again.
+  bool cross_boundary();
+  /// Follows the answer to entering the call again.
+  void catch_up(const ToWorker& answer);
 
   void begin_pass(const Request& request, GradientMemory* gradient_memory,
                   std::optional<BufferId> offer = {});
@@ -71,6 +78,10 @@ class Job::Impl : public State {
   [[nodiscard]] MicroBatch batch_of_pass(std::uint32_t engine) const;
   void describe_batch(const MicroBatch& batch);
   void describe_update();
+
+  std::optional<Task> take_task();
+  std::vector<Snapshot> confer(std::span<const Snapshot> messages);
+  std::vector<Square> gather_squares(const std::vector<Square>& own);
 
   Session& session;
   State& state;
@@ -90,6 +101,11 @@ class Job::Impl : public State {
   Purpose purpose = Purpose::kGradient;
   std::optional<Pass> pass;
   std::optional<SkippedEvaluation> skipped_evaluation;
+
+  StageExecutor executor;
+  bool routed = false;                   // The executor has begun the pass.
+  std::optional<ToWorker> interruption;  // For the next task.
+  std::vector<Delivery> answers;         // Of the last conference.
 };
 
 }  // namespace ripstop

@@ -1,5 +1,6 @@
 // A Job's passes over micro-batches: gradients and evaluations.
 #include <algorithm>
+#include <functional>
 
 #include <fmt/format.h>
 
@@ -17,6 +18,7 @@ constexpr std::uint64_t kMaxEvaluationBatches = 1 << 19;
 }  // namespace
 
 void Job::Impl::drop_pass() {
+  if (session.voided()) throw StepVoided();
   if (pass && !pass->committed()) {
     throw UsageError(
         "the inner loop was left early, or is still running. Let `for batch in step` run to its "
@@ -29,6 +31,7 @@ void Job::Impl::drop_pass() {
 void Job::Impl::begin_pass(const Request& request, GradientMemory* gradient_memory,
                            std::optional<BufferId> offer) {
   purpose = request.purpose;
+  routed = false;
   pass.emplace(session, std::get<Plan>(session.arrive(request, *this, offer)), gradient_memory);
 }
 
@@ -48,15 +51,16 @@ MicroBatch Job::Impl::batch_of_pass(std::uint32_t engine) const {
 
 void Job::Impl::describe_batch(const MicroBatch& batch) {
   const bool evaluates = purpose == Purpose::kEvaluate;
-  const std::string part = batch.shard
-                               ? fmt::format("shard {}", batch.shard->shard)
-                               : fmt::format("{} {}", evaluates ? "batch" : "engine", batch.engine);
+  std::string part = batch.shard
+                         ? fmt::format("shard {}", batch.shard->shard)
+                         : fmt::format("{} {}", evaluates ? "batch" : "engine", batch.engine);
+  if (const auto stage = session.stage()) part += fmt::format(", stage {}", *stage);
   session.activity = {
       .place = evaluates ? fmt::format("in the evaluation at step {} ({})", cursor.step, part)
                          : fmt::format("in step {} ({})", loop.value().step.value().step, part),
       .engine = batch.engine,
       .samples = batch.samples,
-      .first_gradient = purpose == Purpose::kGradient,
+      .first_gradient = purpose == Purpose::kGradient && !session.stage(),
       .complete = [feed = feed, at = cursor](Snapshot& good) { feed->add_to(good, at); }};
 }
 
@@ -129,6 +133,10 @@ void Job::begin_evaluation(const DataOptions& data, bool gather) {
   }
   // A joiner goes straight to a boundary, and would meet the others there with an evaluation.
   if (job.loop && !job.loop->step) throw UsageError("a loop cannot evaluate before its first step");
+  if (data.streamed && job.session.stage()) {
+    throw UsageError(
+        "a split model cannot evaluate a stream within a loop. Use an indexed data set.");
+  }
   job.drop_pass();
   if (!job.loop) {
     const CallSpec spec{.kind = CallKind::kEvaluate,
@@ -160,6 +168,7 @@ void Job::begin_evaluation(const DataOptions& data, bool gather) {
 std::optional<MicroBatch> Job::next_batch() {
   Impl& job = *impl_;
   if (!job.pass || job.pass->committed()) return std::nullopt;
+  if (job.session.stage()) throw UsageError("a split model has tasks. Use next_task.");
   const std::optional<std::uint32_t> engine = job.pass->next_engine();
   if (!engine) {
     job.describe_update();
@@ -198,7 +207,8 @@ std::vector<MicroBatch> Job::upcoming(std::size_t count) const {
   const Impl& job = *impl_;
   std::vector<MicroBatch> batches;
   if (!job.pass) return batches;
-  for (const std::uint32_t engine : job.pass->queued(count)) {
+  for (const std::uint32_t engine :
+       job.session.stage() ? job.executor.queued(count) : job.pass->queued(count)) {
     batches.push_back(job.batch_of_pass(engine));
   }
   const Feed& feed = *job.feed;
@@ -253,8 +263,9 @@ bool Job::update_is_shared() const {
 UpdateOutcome Job::update(std::span<const ParameterUpdate> updates, const UpdateOptions& options) {
   const Pass& pass = impl_->committed_pass();
   if (pass.sums().empty()) throw UsageError("this pass has no gradient in the Job's memory");
-  return impl_->fused.run({impl_->memory.layout, pass.sums(), pass.commit().weight}, pass.offers(),
-                          updates, options);
+  CommittedSums gradient{impl_->memory.layout, pass.sums(), pass.commit().weight};
+  if (impl_->session.stage()) gradient.gather = std::bind_front(&Impl::gather_squares, impl_.get());
+  return impl_->fused.run(gradient, pass.offers(), updates, options);
 }
 
 const float* Job::moment(std::size_t parameter, std::size_t index) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "collective/buffer.h"
 #include "coordinator/messages.h"
@@ -47,6 +48,18 @@ class Link {
 
   /// A buffer that the last message received has named, to read.
   virtual std::shared_ptr<const Buffer> open(BufferId id) = 0;
+
+  /// The same as a copy to keep and change, if possible one that costs no memory until it is used.
+  virtual std::shared_ptr<const Buffer> open_copy(BufferId id) {
+    struct Copy : Buffer {
+      std::vector<std::byte> content;
+    };
+    const auto original = open(id);
+    const auto copy = std::make_shared<Copy>();
+    copy->content.assign(original->bytes.begin(), original->bytes.end());
+    copy->bytes = copy->content;
+    return copy;
+  }
 
   /// Follows the worker's last message. Returns the job's outcome if it ends with this worker.
   virtual std::optional<Outcome> close() { return std::nullopt; }

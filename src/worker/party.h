@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -12,12 +13,12 @@ namespace ripstop {
 /// An exchange, for as long as the coordinator sends nothing but its notes.
 class OrderedParty : public Party {
  public:
-  OrderedParty(Session& session, const Exchange& order)
+  OrderedParty(Session& session, Exchange order)
       : session_(session),
-        order_(order),
+        order_(std::move(order)),
         rank_(static_cast<std::uint32_t>(
-            std::ranges::find(order.ranks, session.link().welcome().worker) -
-            order.ranks.begin())) {}
+            std::ranges::find(order_.ranks, session.link().welcome().worker) -
+            order_.ranks.begin())) {}
 
   [[nodiscard]] std::uint64_t number() const override { return order_.party; }
   [[nodiscard]] std::uint32_t rank() const override { return rank_; }
@@ -33,22 +34,31 @@ class OrderedParty : public Party {
 
   bool disbanded() override {
     while (!next) {
-      next = session_.link().poll();
-      if (!next) return false;
-      if (auto* post = std::get_if<Post>(&*next)) {
-        notes_.push_back(std::move(post->note));
-        next.reset();
-      }
+      std::optional<ToWorker> message = session_.link().poll();
+      if (!message) return false;
+      take(std::move(*message));
     }
     return true;
   }
 
+  /// A message from the link.
+  void take(ToWorker message) {
+    if (auto* post = std::get_if<Post>(&message)) {
+      if (post->party == order_.party) notes_.push_back(std::move(post->note));
+    } else if (const auto* baton = std::get_if<Baton>(&message)) {
+      if (on_baton) on_baton(*baton);
+    } else {
+      next = std::move(message);
+    }
+  }
+
+  std::function<void(const Baton&)> on_baton;
   std::optional<ToWorker> next;  ///< The message that has ended it.
   std::optional<std::uint32_t> blamed;
 
  private:
   Session& session_;
-  const Exchange& order_;
+  Exchange order_;
   std::uint32_t rank_;
   std::vector<Field> notes_;
 };

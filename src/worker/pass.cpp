@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "base/overloaded.h"
 #include "checkpoint/safetensors.h"
 #include "ripstop/errors.h"
 #include "worker/party.h"
@@ -20,6 +21,7 @@ void Pass::begin(const Plan& plan) {
   subtrees_.assign(plan.subtrees.begin(), plan.subtrees.end());
   share_ = subtrees_.empty() ? EngineRange{}
                              : EngineRange{subtrees_.front().begin, subtrees_.back().end};
+  computing_ = false;
   piece_ = {};
   gathered_ = {};
   sums_.clear();
@@ -47,7 +49,11 @@ std::optional<std::uint32_t> Pass::next_engine() {
     if (!message) break;
     handle(std::move(*message));
   }
-  if (commit_) return std::nullopt;
+  return commit_ ? std::nullopt : std::optional(begin_engine());
+}
+
+std::uint32_t Pass::begin_engine() {
+  if (computing_) throw UsageError("the previous micro-batch has not been submitted");
   computing_ = true;
   computing_since_ = session_.link().now();
   return engine();
@@ -60,8 +66,9 @@ void Pass::handle(ToWorker message) {
     reduce(*slice);
   } else if (const auto* order = std::get_if<Exchange>(&message)) {
     if (std::optional<ToWorker> next = exchange(*order)) handle(session_.accept(std::move(*next)));
-  } else if (const auto* recall = std::get_if<Recall>(&message)) {
-    begin(session_.start_over(*recall));
+  } else if (is_any<Recall, Restart>(message)) {
+    if (session_.stage()) throw Interruption{std::move(message)};
+    begin(std::get<Plan>(session_.start_over(message)));
   } else if (!std::holds_alternative<Post>(message)) {
     accept(std::get<Commit>(std::move(message)));
   }
@@ -123,8 +130,8 @@ void Pass::submit(const Contribution& contribution) {
   computing_ = false;
   if (engine + 1 == subtree.end) {
     publish_piece();
-  } else if (session_.link().welcome().wants_progress) {
-    session_.link().send(Progress{});
+  } else {
+    session_.report_waiting(false);
   }
 }
 

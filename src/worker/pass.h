@@ -40,8 +40,13 @@ class Pass {
   /// Without `memory`, it is an evaluation.
   Pass(Session& session, const Plan& plan, GradientMemory* memory);
 
+  /// Forgets all, and begins again.
+  void begin(const Plan& plan);
+
   /// Blocks until there is an engine to compute, or the round is committed.
   std::optional<std::uint32_t> next_engine();
+  /// Takes the next engine that is planned, without looking for messages.
+  std::uint32_t begin_engine();
   void submit_early(double weight, std::size_t parameter, const Gradient& gradient);
   void submit(const Contribution& contribution);
   /// Goes back to the first engine of the subtree in progress.
@@ -62,7 +67,6 @@ class Pass {
   void read_gradient(std::size_t parameter, void* out) const;
 
  private:
-  void begin(const Plan& plan);
   void handle(ToWorker message);
   /// Returns the message that has broken it off, if one has.
   std::optional<ToWorker> exchange(const Exchange& order);

@@ -1,10 +1,17 @@
 #include "ripstop/results.h"
 
-#include <algorithm>
+#include <fcntl.h>
 
+#include <algorithm>
+#include <memory>
+
+#include <fmt/format.h>
+
+#include "base/file_system.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/state_file.h"
 #include "checkpoint/store.h"
+#include "ripstop/errors.h"
 #include "worker/feed.h"
 
 namespace ripstop {
@@ -39,6 +46,17 @@ std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, 
 
 void restore_export(const std::filesystem::path& file, State& state) {
   restore_file(file, state);
+}
+
+Snapshot map_safetensors(const std::filesystem::path& file) try {
+  const auto mapping =
+      std::make_shared<Mapping>(open_file(file, O_RDONLY), Mapping::Access::kPrivate);
+  Snapshot snapshot = read_safetensors(mapping->bytes());
+  snapshot.memory = mapping;
+  return snapshot;
+} catch (const FormatError& error) {
+  throw StorageError(
+      fmt::format("{} is no whole safetensors file: {}.", file.string(), error.what()));
 }
 
 }  // namespace ripstop

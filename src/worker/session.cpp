@@ -8,6 +8,7 @@
 #include "base/fd.h"
 #include "base/hash.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/state_file.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -66,12 +67,13 @@ ToWorker Session::accept(ToWorker message) {
 ToWorker Session::receive() {
   if (dismissal_) return accept(Dismiss{*dismissal_});
   if (solo_) {
-    Round& round = solo_->round.value();
+    SumRound& round = solo_->round.value();
     round.deliver(round.advance().value());
     return accept(std::get<Send>(solo_->effects.back()).message);
   }
   const auto since = TimeMeter::Clock::now();
   ToWorker message = link_->receive();
+  while (std::holds_alternative<Baton>(message)) message = link_->receive();  // Of a void pass.
   time.add_waiting(since);
   return accept(std::move(message));
 }
@@ -89,6 +91,10 @@ void Session::report(const Computed& computed) {
   }
 }
 
+void Session::report_waiting(bool waiting) {
+  if (link_->welcome().wants_progress) link_->send(Progress{waiting});
+}
+
 void Session::ask_to_halt() {
   halting_ = true;
   link_->send(StopCall{});
@@ -100,23 +106,45 @@ void Session::answer(const Recall& recall) {
   standing_.ticket = recall.ticket;
   standing_.halting = halting_;
   standing_.device = entry_.device;
+  standing_.stages = entry_.stages;
   link_->send(standing_);
 }
 
-std::variant<Skip, Admit> Session::enter(CallSpec spec, const std::string& device) {
+std::variant<Skip, Admit> Session::enter(CallSpec spec, const std::string& device,
+                                         const PipelineOptions& pipeline) {
   settle();
   if (in_call_) {
     throw UsageError(
         "another Job's loop is still running. Let it end before this one begins, and evaluate "
         "within a loop through the Job that runs it.");
   }
-  entry_ = {calls_++, std::move(spec), threads.value_or(1), environment, device};
+  entry_ = {calls_++, std::move(spec),   threads.value_or(1), environment,
+            device,   Reached::kNothing, pipeline.stages};
+  splitter_ = pipeline.stages > 1 ? pipeline.splitter : nullptr;
   ToWorker answer = enter_again();
   if (auto* skip = std::get_if<Skip>(&answer)) return std::move(*skip);
   return std::get<Admit>(answer);
 }
 
+std::optional<std::uint32_t> Session::stage() const {
+  return standing_.assignment ? std::optional(standing_.assignment->stage) : std::nullopt;
+}
+
+void Session::assign(const std::optional<Assignment>& assignment) {
+  if (assignment || standing_.assignment) splitter_->assign(assignment);
+  standing_.assignment = assignment;
+}
+
+void Session::admit(const Admit& admission, State& state) {
+  assign(admission.assignment);
+  if (admission.state.empty()) return;
+  if (splitter_ != nullptr) note_progress();
+  restore(admission.state, state);
+}
+
 ToWorker Session::enter_again() {
+  assign(std::nullopt);
+  voided_ = false;
   standing_ = {.at = {.call = entry_.call}};
   halting_ = false;
   link_->send(entry_);
@@ -135,7 +163,9 @@ ToWorker Session::enter_again() {
 }
 
 ToWorker Session::arrive(const Request& request, State& state, std::optional<BufferId> offer) {
+  if (voided_) throw StepVoided();
   const bool boundary = request.purpose == Purpose::kBoundary;
+  offer_ = offer;
   standing_.request = request;
   if (boundary) standing_.at.boundary = request.cursor.step;
   standing_.at.barriers = boundary ? 0 : standing_.at.barriers + 1;
@@ -145,7 +175,8 @@ ToWorker Session::arrive(const Request& request, State& state, std::optional<Buf
 }
 
 ToWorker Session::wait_at_barrier(State& state) {
-  std::optional<Snapshot> snapshot;  // An audit and a checkpoint need only one.
+  std::optional<Snapshot> snapshot;    // An audit and a checkpoint need only one.
+  std::shared_ptr<const Buffer> copy;  // A stage may get it back, among the first state's parts.
   const auto captured = [&]() -> const Snapshot& {
     if (!snapshot) state_bytes_ = SafetensorsWriter(snapshot.emplace(state.capture())).size_bytes();
     return *snapshot;
@@ -155,16 +186,19 @@ ToWorker Session::wait_at_barrier(State& state) {
     if (std::holds_alternative<Audit>(message)) {
       link_->send(Audited{digests_of(captured(), state)});
     } else if (const auto* capture = std::get_if<Capture>(&message)) {
-      std::shared_ptr<const Buffer> copy = publish(*link_, captured());
+      copy = publish(*link_, captured());
       link_->send(Captured{copy->id, capture->for_own_host});
-      link_->discard(std::move(copy));
-    } else if (const auto* admit = std::get_if<Admit>(&message)) {
+      if (!stage()) link_->discard(std::exchange(copy, nullptr));
+    } else if (std::holds_alternative<Divide>(message)) {
+      link_->send(Divided{splitter_->survey()});
+    } else if (const auto* admission = std::get_if<Admit>(&message)) {
       snapshot.reset();
-      restore(admit->state.value(), state);
+      admit(*admission, state);
       link_->send(Arrive{standing_.request.value()});
     } else if (const auto* recall = std::get_if<Recall>(&message)) {
       answer(*recall);
-    } else {
+    } else if (!std::holds_alternative<Post>(message)) {
+      if (copy) link_->discard(std::move(copy));
       return std::holds_alternative<Detach>(message) ? go_on_alone() : message;
     }
   }
@@ -174,13 +208,22 @@ void Session::expect_checkpoint() {
   if (link_->is_leader()) link_->prepare(state_bytes_);
 }
 
-Plan Session::start_over(const Recall& recall) {
-  answer(recall);
+ToWorker Session::start_over(const ToWorker& order) {
+  if (const auto* recall = std::get_if<Recall>(&order)) {
+    answer(*recall);
+  } else {
+    link_->send(Arrive{standing_.request.value(), {}, offer_});
+  }
   FixedState never_asked_for({});
-  return std::get<Plan>(wait_at_barrier(never_asked_for));
+  return wait_at_barrier(never_asked_for);
 }
 
 ToWorker Session::go_on_alone() {
+  if (splitter_ != nullptr) {
+    ++recalls_;
+    voided_ = true;
+    throw StepVoided();
+  }
   const Request& request = standing_.request.value();
   if (request.purpose == Purpose::kBoundary || request.purpose == Purpose::kEnd) {
     solo_.reset();
@@ -193,13 +236,22 @@ ToWorker Session::go_on_alone() {
   return std::get<Send>(solo.effects.back()).message;
 }
 
-void Session::restore(BufferId buffer, State& state) {
-  const auto file = link_->open(buffer);
-  state.restore(read_safetensors(file->bytes));
+void Session::restore(std::span<const BufferId> parts, State& state) {
+  const bool keeps = splitter_ != nullptr && !stage();
+  std::vector<std::shared_ptr<const Buffer>> files;
+  std::vector<Snapshot> snapshots;
+  for (const BufferId part : parts) {
+    files.push_back(keeps ? link_->open_copy(part) : link_->open(part));
+    snapshots.push_back(read_safetensors(files.back()->bytes));
+  }
+  Snapshot whole = join_parts(snapshots);
+  if (keeps) whole.memory = std::make_shared<decltype(files)>(files);
+  state.restore(whole);
 }
 
 std::optional<Skip> Session::end_call(const Request& request, State& state) {
   ToWorker answer = arrive(request, state);
+  assign(std::nullopt);
   in_call_ = false;
   led_ = link_->is_leader();
   activity = {};
@@ -208,12 +260,20 @@ std::optional<Skip> Session::end_call(const Request& request, State& state) {
 }
 
 void Session::end_call_later(const Request& request, State& state) {
+  // Only the end of the call, as all workers reach it, makes the state whole again.
+  left_split_ = splitter_ != nullptr;
+  if (left_split_) return;
   parting_ = {request, publish(*link_, state.capture())};
   link_->send(Progress{.paused = true});
   led_ = link_->is_leader();
 }
 
 void Session::settle() {
+  if (left_split_) {
+    throw UsageError(
+        "the loop of a split model was left early, so this worker has only its own stage. End "
+        "training with stop(), and let exceptions end the script.");
+  }
   if (const std::optional<Parting> parting = std::exchange(parting_, std::nullopt)) {
     FixedState state(read_safetensors(parting->state->bytes));
     const std::uint32_t recalls = recalls_;

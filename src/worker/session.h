@@ -5,11 +5,12 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "coordinator/round.h"
+#include "coordinator/sum_round.h"
 #include "ripstop/state.h"
 #include "worker/link.h"
 #include "worker/time_meter.h"
@@ -18,6 +19,11 @@ namespace ripstop {
 
 /// Writes a snapshot into a new shared buffer, as safetensors.
 std::shared_ptr<const Buffer> publish(Link& link, const Snapshot& snapshot);
+
+/// Ends a pass through a split model: `Session::start_over` must be given the message.
+struct Interruption {
+  ToWorker message;
+};
 
 /// A worker's conversation with the coordinator outside of passes. It numbers the script's calls,
 /// and answers what is asked at barriers. While it is detached, it plans its own passes.
@@ -46,26 +52,41 @@ class Session {
   /// Does for a message from the link what those two do.
   ToWorker accept(ToWorker message);
   void report(const Computed& computed);
+  /// For the step time limit, which begins anew with each micro-batch and spares those who wait.
+  void report_waiting(bool waiting);
   /// Any thread may call it.
   void ask_to_halt();
-  /// How often it has been recalled. After each time, others may still read its old buffers.
+  /// How often it has been recalled or detached. After each time, others may still read its old
+  /// buffers.
   [[nodiscard]] std::uint32_t recalls() const { return recalls_; }
 
   /// Announces the script's next call.
-  std::variant<Skip, Admit> enter(CallSpec spec, const std::string& device);
+  std::variant<Skip, Admit> enter(CallSpec spec, const std::string& device,
+                                  const PipelineOptions& pipeline);
+  /// Takes the stage and the state that it has been given.
+  void admit(const Admit& admission, State& state);
+
+  /// Of a split model, within a call.
+  [[nodiscard]] std::optional<std::uint32_t> stage() const;
+  /// Whether it has thrown StepVoided, and `enter_again` has yet to follow.
+  [[nodiscard]] bool voided() const { return voided_; }
+  /// Returns Skip or Admit.
+  ToWorker enter_again();
+  /// It has left the state that its call began with.
+  void note_progress() { entry_.reached = Reached::kBoundary; }
 
   /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt
-  /// or Plan; or, if the job has gone on without this worker, what `enter` would.
+  /// Plan or Route; or, if the job has gone on without this worker, what `enter` would.
   ToWorker arrive(const Request& request, State& state, std::optional<BufferId> offer = {});
 
   /// Readies the memory for one at the next boundary.
   void expect_checkpoint();
 
-  /// Answers a recall that has come in a pass, which begins again with the plan returned.
-  Plan start_over(const Recall& recall);
+  /// Answers a Recall or a Restart that has come in a pass. Returns what `arrive` would.
+  ToWorker start_over(const ToWorker& order);
 
-  /// Restores `state` from a buffer that the last message has named.
-  void restore(BufferId buffer, State& state);
+  /// Restores `state` from buffers that the last message has named.
+  void restore(std::span<const BufferId> parts, State& state);
 
   /// Arrives at the end of the call. Returns its record if it has ended without this worker.
   std::optional<Skip> end_call(const Request& request, State& state);
@@ -93,11 +114,11 @@ class Session {
   struct Solo {
     Tickets tickets;
     Effects effects;
-    std::optional<Round> round;
+    std::optional<SumRound> round;
   };
 
   void answer(const Recall& recall);
-  ToWorker enter_again();
+  void assign(const std::optional<Assignment>& assignment);
   ToWorker wait_at_barrier(State& state);
   ToWorker go_on_alone();
 
@@ -107,7 +128,11 @@ class Session {
   bool in_call_ = false;
   bool led_;  // Whether it was the leader when the script came out of its latest call.
   Enter entry_;
-  Recalled standing_;  // What a new coordinator has to know.
+  Splitter* splitter_ = nullptr;  // Of the latest call.
+  bool voided_ = false;
+  bool left_split_ = false;
+  std::optional<BufferId> offer_;  // At the last barrier.
+  Recalled standing_;              // What a new coordinator has to know.
   std::atomic<bool> halting_ = false;
   std::uint32_t recalls_ = 0;
   std::size_t state_bytes_ = 0;  // At the last capture.

@@ -12,11 +12,14 @@ namespace ripstop {
 namespace {
 
 struct LentBuffer : Buffer {
-  LentBuffer(BufferId buffer, const Fd& file) : mapping(file, Mapping::Access::kRead) {
+  LentBuffer(BufferId buffer, Fd file, Mapping::Access access = Mapping::Access::kRead)
+      : mapping(file, access) {
     id = buffer;
     bytes = mapping.bytes();
+    if (id.owner == kStore) checkpoint = std::move(file);
   }
   Mapping mapping;
+  Fd checkpoint;
 };
 
 struct OwnBuffer : Buffer {
@@ -158,6 +161,13 @@ std::shared_ptr<const Buffer> SocketLink::open(BufferId id) {
   }
   const std::scoped_lock lock(receiving_);
   return lent_.contains(id) ? lent_.at(id) : revoked_.at(id);
+}
+
+std::shared_ptr<const Buffer> SocketLink::open_copy(BufferId id) {
+  if (id.owner != kStore) return Link::open_copy(id);
+  const auto lent = std::static_pointer_cast<const LentBuffer>(open(id));
+  return std::make_shared<LentBuffer>(BufferId{welcome_.worker}, lent->checkpoint.duplicate(),
+                                      Mapping::Access::kPrivate);
 }
 
 }  // namespace ripstop

@@ -40,6 +40,7 @@ class SocketLink : public Link {
   void prepare(std::size_t size) override { valet_.prepare(size); }
   void discard(std::shared_ptr<const Buffer> buffer) override { valet_.discard(std::move(buffer)); }
   std::shared_ptr<const Buffer> open(BufferId id) override;
+  std::shared_ptr<const Buffer> open_copy(BufferId id) override;
 
  private:
   std::optional<ToWorker> filter(const std::string& frame);

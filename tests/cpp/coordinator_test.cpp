@@ -328,7 +328,7 @@ TEST_F(CoordinatorTest, AResumeWithMoreEpochsReopensTheLastTrainingCall) {
   tell({1}, longer);
   const Admit admit = sent_to<Admit>(1).at(0);
   EXPECT_EQ(admit.cursor, end(3).cursor);
-  EXPECT_EQ(admit.state, (BufferId{kStore, manifest.number}));
+  EXPECT_THAT(admit.state, ElementsAre(BufferId{kStore, manifest.number}));
 }
 
 TEST_F(CoordinatorTest, AResumeWithinACallTakesMoreEpochsButNotFewer) {
@@ -372,7 +372,7 @@ TEST_F(CoordinatorTest, WorkersThatSkipAnEvaluationStillBeginWithOneState) {
   tell({1, 2}, Enter{0, evaluation, 1});
   tell({1, 2}, entry(1));
   tell({1, 2}, Arrive{boundary(0)});
-  EXPECT_EQ(sent_to<Admit>(2).back().state, (BufferId{1, 2}));
+  EXPECT_THAT(sent_to<Admit>(2).back().state, ElementsAre(BufferId{1, 2}));
 }
 
 TEST_F(CoordinatorTest, ALateWishToEndOneCallDoesNotEndTheNext) {

@@ -55,6 +55,10 @@ void Checker::observe(const Effect& effect) {
                    },
                    [&](const Exchange&) { ++tally_["exchange"]; },
                    [&](const Detach&) { ++tally_["detached worker"]; },
+                   [&](const Restart&) { ++tally_["restarted pass"]; },
+                   [&](const Route& route) {
+                     ++tally_[route.spans_hosts() ? "route across hosts" : "route"];
+                   },
                    [&](const Halt&) { ++tally_["halt"]; },
                    [](const auto&) {},
                },
@@ -97,8 +101,10 @@ void Checker::observe(const Event& event) {
     lead(worker, false);
   } else if (event.name == "rollback") {
     // Workers that were cut off may come back with an earlier state than the job had.
-    require(joined_.empty() || networked_, "the job rolled back although a worker had the state");
+    require(joined_.empty() || networked_ || splits_,
+            "the job rolled back although a worker had the state");
     if (rewind(key_of(fields)) > 0) ++tally_["rollback"];
+    if (!joined_.empty() && splits_) ++tally_["lost stage"];
   }
 }
 

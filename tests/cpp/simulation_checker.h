@@ -24,8 +24,8 @@ using Tally = std::map<std::string, std::uint64_t>;
 /// Watches one job through all of its runs. Every method may throw Violation.
 class Checker {
  public:
-  Checker(Expectation expected, Tally& tally, bool networked)
-      : expected_(std::move(expected)), tally_(tally), networked_(networked) {}
+  Checker(Expectation expected, Tally& tally, bool networked, bool splits)
+      : expected_(std::move(expected)), tally_(tally), networked_(networked), splits_(splits) {}
 
   void begin_run(const Manifest& manifest);
   /// A new coordinator begins, which has heard of these things last. No worker may have.
@@ -48,6 +48,7 @@ class Checker {
   Expectation expected_;
   Tally& tally_;
   bool networked_;
+  bool splits_;
   std::set<StepKey> committed_;
   std::set<StepKey> ever_committed_;
   bool stopped_in_order_ = false;  // The last run ended by a stop, with the state at hand.

@@ -45,7 +45,9 @@ void Run::disturb() {
   Process& anyone = *living[dice_.roll() % living.size()];
   Host& host = *linked[dice_.roll() % linked.size()];
   const auto leader = world_.checker.leader();
-  const auto scale = [&] { coordinator_->scale(host.id, host.workers = dice_.between(1, 7)); };
+  const auto scale = [&] {
+    coordinator_->scale(host.id, host.workers = dice_.between(fewest_workers(), 7));
+  };
   std::vector<std::pair<std::string, std::function<void()>>> faults{
       {"kill", [&] { anyone.kill(); }},
       {"kill the leader", [&] { (leader ? process(*leader) : anyone).kill(); }},

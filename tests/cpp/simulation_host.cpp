@@ -110,6 +110,8 @@ void Host::receive(WorkerId worker, const ToCoordinator& message, std::shared_pt
     buffers_[share->buffer] = {std::move(attached)};
   } else if (const auto* unshare = std::get_if<Unshare>(&message)) {
     if (buffers_.contains(unshare->buffer)) buffers_[unshare->buffer].dropped = true;
+  } else if (const auto* baton = std::get_if<Baton>(&message)) {
+    processes.at(baton->to)->deliver({*baton, {{baton->buffer, find(baton->buffer)}}});
   } else if (!doomed_.contains(worker)) {
     crew_.note(worker, message);
     const auto* arrival = std::get_if<Arrive>(&message);

@@ -116,14 +116,14 @@ Model::Model() {
   }
 }
 
-Output Model::compute(const MicroBatch& batch) const {
+Output Model::compute(const MicroBatch& batch, std::optional<double> weight) const {
   Output output;
   std::uint64_t input = mix(digest() ^ batch.load_seed) ^ batch.compute_seed;
   for (const std::uint64_t sample : batch.samples) {
     input = output.predictions.emplace_back(mix(input ^ sample));
   }
   Dice dice(input);
-  output.weight = dice.between(0, 5);
+  output.weight = weight.value_or(dice.between(0, 5));
   output.buffer = dice.roll();
   // A micro-batch without weight gives NaN, as a mean over no tokens does.
   const auto value = [&] {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -67,7 +68,7 @@ class Model : public State {
  public:
   Model();
 
-  [[nodiscard]] Output compute(const MicroBatch& batch) const;
+  [[nodiscard]] Output compute(const MicroBatch& batch, std::optional<double> weight) const;
   void update(const Total& total, std::uint64_t seed);
   /// Makes all that follows depend on `value`.
   void absorb(std::uint64_t value);

@@ -84,32 +84,43 @@ class Process::SimulatedTransport : public Transport {
   explicit SimulatedTransport(Process& process) : process_(process) {}
 
   void all_to_all(Party& party, std::span<const Parcel> outgoing, std::span<const Parcel> incoming,
-                  std::shared_ptr<const void> /*memory*/) override {
-    if (std::exchange(party_, 0) != party.number()) {
+                  std::shared_ptr<const void> memory) override {
+    meet(party, std::exchange(party_, 0));
+    for (const Parcel& parcel : outgoing) send(party, parcel, memory);
+    for (const Parcel& parcel : incoming) receive(party, parcel, memory);
+    party_ = party.number();
+  }
+
+  void connect(Party& party) override { meet(party, std::exchange(stages_, party.number())); }
+
+  void send(Party& party, const Parcel& parcel, std::shared_ptr<const void> /*memory*/) override {
+    process_.run_.parcels_[{party.number(), party.rank(), parcel.rank}].emplace_back(
+        parcel.bytes.begin(), parcel.bytes.end());
+  }
+
+  void receive(Party& party, const Parcel& parcel,
+               std::shared_ptr<const void> /*memory*/) override {
+    std::deque<Bytes>& queue = process_.run_.parcels_[{party.number(), parcel.rank, party.rank()}];
+    wait(party, [&] { return !queue.empty(); });
+    if (queue.front().size() != parcel.bytes.size()) throw Violation("two parcels do not match");
+    std::ranges::copy(queue.front(), parcel.bytes.begin());
+    queue.pop_front();
+  }
+
+ private:
+  void meet(Party& party, std::uint64_t last_party) {
+    if (last_party != party.number()) {
       party.post({});
       std::size_t met = 0;
       wait(party, [&] { return (met += party.collect().size()) == party.size(); });
     }
-    auto& parcels = process_.run_.parcels_;
     process_.tempt_fate();
     if (process_.run_.fault_due(1)) {
       process_.run_.count("broken connection");
       throw Error("the connection broke");
     }
-    for (const auto& [rank, bytes] : outgoing) {
-      parcels[{party.number(), party.rank(), rank}].emplace_back(bytes.begin(), bytes.end());
-    }
-    for (const auto& [rank, bytes] : incoming) {
-      std::deque<Bytes>& queue = parcels[{party.number(), rank, party.rank()}];
-      wait(party, [&] { return !queue.empty(); });
-      if (queue.front().size() != bytes.size()) throw Violation("two parcels do not match");
-      std::ranges::copy(queue.front(), bytes.begin());
-      queue.pop_front();
-    }
-    party_ = party.number();
   }
 
- private:
   void wait(Party& party, const std::function<bool()>& done) {
     for (Millis pause = 1ms; !done(); pause = std::min(2 * pause, 50ms)) {
       if (party.disbanded()) throw Error("the party is disbanded");
@@ -119,6 +130,7 @@ class Process::SimulatedTransport : public Transport {
 
   Process& process_;
   std::uint64_t party_ = 0;
+  std::uint64_t stages_ = 0;
 };
 
 Process::Process(Run& run, Host& host, WorkerId id)

@@ -4,8 +4,8 @@
 #include "plan/sample_order.h"
 #include "plan/seeds.h"
 #include "reference_sum.h"
-#include "simulation_model.h"
 #include "simulation_script.h"
+#include "simulation_stages.h"
 
 namespace ripstop::simulation {
 namespace {
@@ -41,7 +41,8 @@ std::pair<Total, double> mean_loss(const std::vector<Output>& outputs) {
 
 class ReferenceJob {
  public:
-  explicit ReferenceJob(const JobOptions& options) : options_(options) {}
+  explicit ReferenceJob(const JobOptions& options)
+      : model(options.pipeline.stages), options_(options) {}
 
   [[nodiscard]] std::uint64_t evaluate(const Call& call) const {
     const DataOptions& data = call.evaluation;
@@ -52,7 +53,7 @@ class ReferenceJob {
       while (sample < data.samples && batch.samples.size() < data.batch_size) {
         batch.samples.push_back(sample++);
       }
-      outputs.push_back(model.compute(batch));
+      outputs.push_back(model.compute(batch).back());
     }
     Total total = mean_loss(outputs).first;
     for (const Output& output : outputs) {
@@ -75,23 +76,21 @@ class ReferenceJob {
     }
     for (std::uint64_t i = 0; i < steps; ++i) {
       const Cursor at{step_++, epoch_ + (i / per_epoch), i % per_epoch};
-      const Total total = gradient(order, at, call.fuses);
-      losses[{number, at.step}] = total.loss;
-      model.update(total, seed(SeedUse::kUpdate, at.step));
+      losses[{number, at.step}] = update(order, at, call.fuses, seed(SeedUse::kUpdate, at.step));
       if (call.repeat_every != 0 && at.step % call.repeat_every == 0) {
-        model.update(gradient(order, at, call.fuses), seed(SeedUse::kBeforeBatches, at.step));
+        update(order, at, call.fuses, seed(SeedUse::kBeforeBatches, at.step));
       }
       if (call.evaluate_every != 0 && at.step % call.evaluate_every == 0) {
         model.absorb(evaluate(call));
       }
     }
     epoch_ += (steps + per_epoch - 1) / per_epoch;
-    return model.digest();
+    return model.summary();
   }
 
   [[nodiscard]] std::uint64_t after_seed() const { return seed(SeedUse::kAfterCall, step_); }
 
-  Model model;
+  Stages model;
 
  private:
   [[nodiscard]] std::uint64_t seed(SeedUse use, std::uint64_t step,
@@ -99,21 +98,34 @@ class ReferenceJob {
     return derive_seed(options_.seed, use, step, engine);
   }
 
-  Total gradient(const SampleOrder& order, const Cursor& at, bool fuses) {
-    std::vector<Output> outputs;
+  /// Returns the loss.
+  double update(const SampleOrder& order, const Cursor& at, bool fuses, std::uint64_t update_seed) {
+    std::vector<std::vector<Output>> by_stage(model.parts.size());
     for (std::uint32_t engine = 0; engine < order.engines_at(at); ++engine) {
-      outputs.push_back(
+      const std::vector<Output> outputs =
           model.compute({engine, order.batch(at, engine), seed(SeedUse::kLoad, at.step, engine),
-                         seed(SeedUse::kCompute, at.step, engine)}));
+                         seed(SeedUse::kCompute, at.step, engine)});
+      for (std::size_t i = 0; i < outputs.size(); ++i) by_stage[i].push_back(outputs[i]);
     }
-    auto [total, weight] = mean_loss(outputs);
-    total.buffer = outputs.front().buffer;
+    const auto [last, weight] = mean_loss(by_stage.back());
+    for (std::size_t i = 0; i < by_stage.size(); ++i) {
+      Model& part = model.parts[i];
+      part.update(total_of(by_stage[i], last.loss, weight, fuses ? &part.fused : nullptr),
+                  update_seed);
+      if (by_stage.size() > 1) model.conferred = mix(model.conferred ^ part.digest());
+    }
+    return last.loss;
+  }
+
+  static Total total_of(const std::vector<Output>& outputs, double loss, double weight,
+                        FusedWeights* fused) {
+    Total total{.loss = loss, .buffer = outputs.front().buffer};
     for (std::size_t i = 0; i < kParameters.size(); ++i) {
       for (std::int64_t row = 0; std::cmp_less(row, kParameters[i].rows); ++row) {
         if (auto mean = mean_row(outputs, i, row, weight)) total.gradients[i][row] = *mean;
       }
-      const auto sum = fuses && i != kSparseParameter ? mean_row(outputs, i, 0, 1) : std::nullopt;
-      if (sum) model.fused.update_plainly(i, *sum, weight);
+      if (fused == nullptr || i == kSparseParameter) continue;
+      if (const auto sum = mean_row(outputs, i, 0, 1)) fused->update_plainly(i, *sum, weight);
     }
     return total;
   }

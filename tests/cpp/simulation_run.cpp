@@ -4,6 +4,8 @@
 #include <iostream>
 
 #include "base/fd.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/state_file.h"
 #include "simulation_host.h"
 #include "simulation_process.h"
 
@@ -16,12 +18,25 @@ constexpr Millis kTick = 100ms;
 /// How long after the last fault a run must have ended.
 constexpr Millis kPatience = 5min;
 
-RunSettings random_settings(Dice& dice) {
+RunSettings random_settings(Dice& dice, bool networked) {
   return {.directory = "run",
           .rules = {.evict_after = 600ms,
                     .step_timeout = dice.one_in(3) ? std::optional(1500ms) : std::nullopt,
                     .checkpoint_interval = dice.among<Millis>({200ms, 1h, 1h}),
-                    .gather_for = dice.among<Millis>({0ms, 100ms, 10s})}};
+                    .gather_for = dice.among<Millis>({0ms, 100ms, 10s})},
+          .network = {.listen = networked ? "somewhere" : ""}};
+}
+
+std::shared_ptr<Bytes> joined(const std::vector<BufferId>& parts, const Copies& uploads) {
+  if (parts.size() == 1) return uploads.at(parts.front());
+  std::vector<Snapshot> snapshots;
+  snapshots.reserve(parts.size());
+  for (const BufferId part : parts) snapshots.push_back(read_safetensors(*uploads.at(part)));
+  const Snapshot whole = join_parts(snapshots);
+  const SafetensorsWriter writer(whole);
+  const auto file = std::make_shared<Bytes>(writer.size_bytes());
+  writer.write(*file);
+  return file;
 }
 
 }  // namespace
@@ -31,7 +46,7 @@ World::World(std::uint64_t seed, Tally& tally, bool traces)
       script(Script::random(dice)),
       networked(dice.one_in(2)),
       tally(tally),
-      checker(reference(script), tally, networked),
+      checker(reference(script), tally, networked, script.splits()),
       faults_left(dice.between(0, 12)),
       points_per_fault(dice.among({20U, 60U, 200U})),
       traces(traces) {}
@@ -44,7 +59,7 @@ void World::note(const std::string& line) {
 Run::Run(World& world)
     : world_(world),
       dice_(world.dice),
-      settings_(random_settings(dice_)),
+      settings_(random_settings(dice_, world.networked)),
       congested_(dice_.one_in(3)) {}
 
 Run::~Run() = default;
@@ -76,9 +91,13 @@ std::optional<Outcome> Run::run() {
   }
 }
 
+std::uint32_t Run::fewest_workers() const {
+  return world_.script.splits() && !world_.networked ? kMostStages : 1;
+}
+
 Host& Run::add_host() {
   const HostId id = hosts_.size() + 1;
-  const std::uint32_t workers = dice_.between(1, world_.networked ? 3 : 6);
+  const std::uint32_t workers = dice_.between(fewest_workers(), world_.networked ? 3 : 6);
   return *(hosts_[id] = std::make_unique<Host>(*this, id, workers));
 }
 
@@ -97,6 +116,10 @@ void Run::tick() {
   scheduler_.after(kTick, [this] {
     for (const auto& [id, host] : hosts_) host->tick(kTick);
     coordinator_->tick(kTick);
+    if (world_.script.splits() && coordinator_->status().at("state") == "paused") {
+      ++world_.tally["paused tick"];
+      for (Host* host : linked_hosts()) coordinator_->scale(host->id, host->workers = kMostStages);
+    }
     tick();
   });
 }
@@ -116,15 +139,17 @@ void Run::publish() {
 }
 
 void Run::carry_out(const Send& send) {
-  for (const WorkerId worker : send.workers) {
-    Host& host = *homes_.at(worker);
+  std::map<HostId, std::vector<WorkerId>> by_host;
+  for (const WorkerId worker : send.workers) by_host[homes_.at(worker)->id].push_back(worker);
+  for (const auto& [home, workers] : by_host) {
+    Host& host = *hosts_.at(home);
     Copies foreign;
     for (const BufferId id : buffers_named_in(send.message)) {
       if (id.owner == kStore || homes_.at(id.owner) == &host) continue;
       if (!uploads_.contains(id)) throw Violation("the coordinator named another host's buffer");
       foreign[id] = uploads_.at(id);
     }
-    host.deliver({{worker}, send.message}, foreign);
+    host.deliver({workers, send.message}, foreign);
   }
 }
 
@@ -138,10 +163,10 @@ void Run::carry_out(const Kill& kill) {
 }
 
 void Run::carry_out(const Save& save) {
-  known_.saved.files[save.manifest.number] = uploads_.at(save.content);
+  const auto content = known_.saved.files[save.manifest.number] = joined(save.content, uploads_);
   for (const BufferId copy : save.copies) {
     const Host& host = *homes_.at(copy.owner);
-    if (host.linked && *host.find(copy) != *uploads_.at(save.content)) {
+    if (host.linked && *host.find(copy) != *content) {
       throw Violation("two hosts have saved different checkpoints");
     }
   }

@@ -87,6 +87,8 @@ class Run {
   void carry_out(const Conclude& conclusion);
   void publish();
   void tick();
+  /// On a host. A job with one host must have enough for its stages.
+  [[nodiscard]] std::uint32_t fewest_workers() const;
   Host& add_host();
   HostEntry entry_of(Host& host);
   [[nodiscard]] Process& process(WorkerId worker) const;

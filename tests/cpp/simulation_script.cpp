@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <stdexcept>
 
 #include "ripstop/errors.h"
-#include "simulation_model.h"
+#include "simulation_stages.h"
 
 namespace ripstop::simulation {
 namespace {
@@ -32,11 +33,32 @@ Call random_call(Dice& dice, std::uint32_t job, std::uint32_t engines, bool brie
           .fuses = dice.one_in(2)};
 }
 
+std::uint64_t number_in(const Snapshot& message) {
+  return message.fields.empty() ? 0 : std::stoull(message.fields.at(0).value);
+}
+
+/// Of many sizes, so that buffers are used again and replaced.
+Snapshot message_of(std::uint64_t number, double weight = 0) {
+  return {{},
+          {{"number", std::to_string(number)},
+           {"weight", std::to_string(weight)},
+           {"padding", std::string(number % 700, ' ')}}};
+}
+
+JobOptions with_splitter(JobOptions options, Splitter& splitter) {
+  options.pipeline.splitter = &splitter;
+  return options;
+}
+
 /// One of the script's Job objects, with its model.
 class Trainer {
  public:
   Trainer(Worker& worker, const JobOptions& options, Surroundings& surroundings)
-      : job_(worker, model, options), engines_(options.engines), surroundings_(surroundings) {}
+      : model(options.pipeline.stages),
+        at_boundary(model),
+        job_(worker, model, with_splitter(options, model)),
+        engines_(options.engines),
+        surroundings_(surroundings) {}
 
   /// Makes the call, runs the code that follows it, and returns its result.
   std::uint64_t make(const Call& call, std::uint32_t number) {
@@ -49,23 +71,28 @@ class Trainer {
     return result;
   }
 
-  Model model;
-  Model at_boundary;
+  Stages model;
+  Stages at_boundary;
 
  private:
   std::uint64_t train() {
     first_step_ = job_.step_index();
-    model.uses.assign(call_->training.data.samples, 0);
+    for (Model& part : model.parts) part.uses.assign(call_->training.data.samples, 0);
     job_.begin_steps(call_->training);
     // Only a call that has ended already has a result now.
     if (!job_.result().empty()) return std::stoull(job_.result());
     while (const std::optional<Step> step = next_step()) {
+      model.narrow();
       at_boundary = model;
       surroundings_.work();
       const bool broken = ends_by(Call::Ending::kBreakBeforeBatches, step->index);
-      if (!broken) take(*step);
+      try {
+        if (!broken) take(*step);
+      } catch (const StepVoided&) {
+        continue;
+      }
       if (broken || ends_by(Call::Ending::kBreakAfterUpdate, step->index)) {
-        job_.set_result(std::to_string(model.digest()));
+        job_.set_result(std::to_string(model.summary()));
         job_.leave_steps();
         break;
       }
@@ -74,7 +101,7 @@ class Trainer {
   }
 
   std::optional<Step> next_step() {
-    job_.set_result(std::to_string(model.digest()));
+    job_.set_result(std::to_string(model.summary()));
     return job_.next_step();
   }
 
@@ -85,12 +112,21 @@ class Trainer {
   void take(const Step& step) {
     const Total total = gradient(ends_by(Call::Ending::kStop, step.index));
     count_samples(step);
-    model.update(total, step.update_seed);
+    update(total, step.update_seed);
     if (call_->repeat_every != 0 && step.index % call_->repeat_every == 0) {
-      model.update(gradient(false), step.before_seed);
+      update(gradient(false), step.before_seed);
     }
     if (call_->evaluate_every != 0 && step.index % call_->evaluate_every == 0) {
       model.absorb(evaluate());
+    }
+  }
+
+  void update(const Total& total, std::uint64_t seed) {
+    model.own().update(total, seed);
+    if (!model.stage) return;
+    const std::vector messages(model.parts.size(), message_of(model.own().digest()));
+    for (const Snapshot& theirs : job_.confer(messages)) {
+      model.conferred = mix(model.conferred ^ number_in(theirs));
     }
   }
 
@@ -98,17 +134,17 @@ class Trainer {
   void count_samples(const Step& step) {
     for (const Metric& metric : job_.metrics()) {
       if (metric.name == "loss") continue;
-      model.uses.at(std::stoull(metric.name)) += static_cast<std::uint8_t>(metric.weight);
+      model.own().uses.at(std::stoull(metric.name)) += static_cast<std::uint8_t>(metric.weight);
     }
     if (!step.ends_epoch) return;
     const DataOptions& data = call_->training.data;
     const std::uint64_t dropped =
         call_->training.drop_last ? data.samples % (data.batch_size * engines_) : 0;
-    if (std::cmp_not_equal(std::ranges::count(model.uses, 0), dropped) ||
-        std::ranges::max(model.uses) > 1) {
+    if (std::cmp_not_equal(std::ranges::count(model.own().uses, 0), dropped) ||
+        std::ranges::max(model.own().uses) > 1) {
       throw std::logic_error("an epoch did not use each sample once");
     }
-    std::ranges::fill(model.uses, 0);
+    std::ranges::fill(model.own().uses, 0);
   }
 
   /// Prefetches as a loader does, which finds a micro-batch by its seed.
@@ -121,18 +157,47 @@ class Trainer {
     return batch;
   }
 
+  /// Computes this worker's part of a pass, and gives each micro-batch's output to `submit`.
+  void run_pass(const std::function<void(const MicroBatch&, const Output&)>& submit) {
+    if (!model.stage) {
+      while (const std::optional<MicroBatch> batch = next_batch()) {
+        surroundings_.compute(number_, batch->engine);
+        submit(*batch, model.compute(*batch).back());
+      }
+      return;
+    }
+    std::map<std::uint32_t, std::uint64_t> inputs;
+    while (const std::optional<Task> task = job_.next_task()) {
+      const MicroBatch& batch = task->batch;
+      surroundings_.compute(number_, batch.engine);
+      if (task->first) inputs.clear();
+      if (!task->backward) {
+        inputs[batch.engine] = number_in(task->received);
+        job_.hand_on(message_of(model.forward(*model.stage, batch, inputs[batch.engine])));
+        continue;
+      }
+      std::optional<Output> later;
+      if (!task->received.fields.empty()) {
+        later = {.weight = std::stod(task->received.fields.at(1).value),
+                 .buffer = number_in(task->received)};
+      }
+      const Output output = model.backward(*model.stage, batch, inputs.at(batch.engine), later);
+      job_.hand_on(message_of(output.buffer, output.weight));
+      submit(batch, output);
+    }
+  }
+
   Total gradient(bool stops) {
     job_.begin_gradient(kParameters, {.fused = call_->fuses});
-    while (const std::optional<MicroBatch> batch = next_batch()) {
-      surroundings_.compute(number_, batch->engine);
-      if (stops && batch->engine == 0) job_.stop();
-      submit_gradients(*batch, model.compute(*batch));
-    }
+    run_pass([&](const MicroBatch& batch, const Output& output) {
+      if (stops && batch.engine == 0) job_.stop();
+      submit_gradients(batch, output);
+    });
     surroundings_.work();
     Total total{.loss = loss()};
     std::memcpy(&total.buffer, job_.tensors().at(0).data, sizeof total.buffer);
     for (std::size_t i = 0; i < kParameters.size(); ++i) total.gradients[i] = read_gradient(i);
-    if (call_->fuses) model.fused.update(job_);
+    if (call_->fuses) model.own().fused.update(job_);
     return total;
   }
 
@@ -173,9 +238,7 @@ class Trainer {
 
   std::uint64_t evaluate() {
     job_.begin_evaluation(call_->evaluation, call_->gathers);
-    while (const std::optional<MicroBatch> batch = next_batch()) {
-      surroundings_.compute(number_, batch->engine);
-      const Output output = model.compute(*batch);
+    run_pass([&](const MicroBatch& /*batch*/, const Output& output) {
       Contribution contribution{.metrics = {{"loss", output.loss, output.weight}}};
       if (call_->gathers) {
         const auto& predictions = output.predictions;
@@ -183,7 +246,7 @@ class Trainer {
             {"predictions", DType::kUInt64, {std::ssize(predictions)}, predictions.data()}};
       }
       job_.submit(contribution);
-    }
+    });
     surroundings_.work();
     Total total{.loss = loss()};
     if (call_->gathers) {
@@ -209,19 +272,28 @@ class Trainer {
 
 Script Script::random(Dice& dice) {
   Script script;
+  const bool splits = dice.one_in(3);
   script.jobs.resize(dice.among({1U, 1U, 2U}));
   for (JobOptions& job : script.jobs) {
     job = {.engines = dice.among({1U, 2U, 3U, 4U, 5U, 7U, 8U, 8U, 12U, 21U}),
            .seed = dice.roll(),
-           .checkpoint_every = dice.among({0U, 0U, 1U, 3U, 100U})};
+           .checkpoint_every = dice.among({0U, 0U, 1U, 3U, 100U}),
+           .pipeline = {splits ? dice.among({1U, 2U, 2U, 2U, kMostStages}) : 1,
+                        static_cast<Schedule>(dice.between(0, 2))}};
   }
   // Ten calls are enough for the end states of some to be forgotten.
   const std::uint32_t calls = dice.one_in(50) ? 0 : dice.among({1U, 1U, 2U, 2U, 3U, 4U, 10U});
   while (script.calls.size() < calls) {
     const auto job = static_cast<std::uint32_t>(dice.roll() % script.jobs.size());
     script.calls.push_back(random_call(dice, job, script.jobs[job].engines, calls > 4));
+    Call::Ending& ending = script.calls.back().ending;
+    if (script.jobs[job].pipeline.stages > 1) ending = std::min(ending, Call::Ending::kStop);
   }
   return script;
+}
+
+bool Script::splits() const {
+  return std::ranges::any_of(jobs, [](const JobOptions& job) { return job.pipeline.stages > 1; });
 }
 
 void run(const Script& script, Worker& worker, Surroundings& surroundings) {

@@ -13,6 +13,8 @@
 
 namespace ripstop::simulation {
 
+inline constexpr std::uint32_t kMostStages = 3;
+
 /// One call to `steps` or `evaluate`.
 struct Call {
   enum class Ending : std::uint8_t { kEpochs, kStop, kBreakAfterUpdate, kBreakBeforeBatches };
@@ -34,6 +36,7 @@ struct Script {
   std::vector<Call> calls;
 
   static Script random(Dice& dice);
+  [[nodiscard]] bool splits() const;
 };
 
 /// A call's number and a step's index.

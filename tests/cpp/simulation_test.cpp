@@ -87,6 +87,11 @@ TEST_F(Simulation, EveryScheduleOfFaultsEndsWithTheReferenceBits) {
                            "detached worker",
                            "leave: host",
                            "released host",
+                           "route",
+                           "route across hosts",
+                           "restarted pass",
+                           "lost stage",
+                           "paused tick",
                            "fault: broken connection"}) {
     EXPECT_GT(tally[name], seeds / 100) << name << " hardly occurred";
   }

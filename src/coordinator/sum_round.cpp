@@ -1,4 +1,4 @@
-#include "coordinator/round.h"
+#include "coordinator/sum_round.h"
 
 #include <algorithm>
 #include <limits>
@@ -13,9 +13,6 @@ namespace {
 /// wait for the others, and read the slices.
 constexpr std::size_t kMostPiecesSummedWhole = 3;
 
-constexpr std::uint32_t kMostFailedExchanges = 4;
-constexpr Millis kFirstPause{200};
-
 /// Adds `metrics` to `totals`, whose values are weighted sums until they are divided.
 void accumulate(Metrics& totals, const Metrics& metrics) {
   for (const Metric& metric : metrics) {
@@ -29,12 +26,14 @@ void accumulate(Metrics& totals, const Metrics& metrics) {
 
 }  // namespace
 
-Round::Round(Request request, std::vector<Member> members, std::span<const std::uint32_t> counts,
-             Tickets& tickets, Effects& effects)
+SumRound::SumRound(Request request, std::vector<Member> members,
+                   std::span<const std::uint32_t> counts, Tickets& tickets, Effects& effects,
+                   std::uint32_t group)
     : request_(std::move(request)),
       members_(std::move(members)),
       tickets_(tickets),
       effects_(effects),
+      group_(group),
       missing_engines_(request_.engines) {
   std::uint32_t next = 0;
   for (std::size_t rank = 0; rank < members_.size(); next += counts[rank++]) {
@@ -43,22 +42,22 @@ Round::Round(Request request, std::vector<Member> members, std::span<const std::
   }
 }
 
-Round::Site Round::site_of(const Member& member) const {
+SumRound::Site SumRound::site_of(const Member& member) const {
   return request_.on_device ? member.worker : member.host;
 }
 
-bool Round::needs_exchange() const {
+bool SumRound::needs_exchange() const {
   return request_.purpose != Purpose::kEvaluate &&
          site_of(members_.front()) != site_of(members_.back());
 }
 
-void Round::plan(WorkerId worker, EngineRange range) {
+void SumRound::plan(WorkerId worker, EngineRange range) {
   std::vector<EngineRange> subtrees = subtrees_of(range, request_.engines);
   std::ranges::copy(subtrees, std::back_inserter(owed_.at(worker).second));
   effects_.emplace_back(Send{{worker}, Plan{std::move(subtrees)}});
 }
 
-void Round::plan_again(EngineRange subtree) {
+void SumRound::plan_again(EngineRange subtree) {
   std::vector<Member> idlest_first = members_;
   std::ranges::stable_sort(idlest_first, {},
                            [this](const Member& member) { return engines_owed(member.worker); });
@@ -69,7 +68,7 @@ void Round::plan_again(EngineRange subtree) {
   }
 }
 
-std::uint32_t Round::engines_owed(WorkerId worker) const {
+std::uint32_t SumRound::engines_owed(WorkerId worker) const {
   std::uint32_t engines = 0;
   if (const auto found = owed_.find(worker); found != owed_.end()) {
     for (const EngineRange& subtree : found->second.second) engines += subtree.size();
@@ -77,11 +76,11 @@ std::uint32_t Round::engines_owed(WorkerId worker) const {
   return engines;
 }
 
-bool Round::owes(WorkerId worker) const {
+bool SumRound::owes(WorkerId worker) const {
   return engines_owed(worker) > 0;
 }
 
-void Round::receive(WorkerId worker, const Computed& computed) {
+void SumRound::receive(WorkerId worker, const Computed& computed) {
   const EngineRange engines = computed.piece.engines;
   const auto debt = owed_.find(worker);
   if (debt == owed_.end() || computed.reports.size() != engines.size() ||
@@ -92,38 +91,37 @@ void Round::receive(WorkerId worker, const Computed& computed) {
   done_[engines.begin] = {worker, debt->second.first, computed};
 }
 
-void Round::receive(WorkerId worker, const Reduced& reduced) {
+void SumRound::receive(WorkerId worker, const Reduced& reduced) {
   if (reduced.slice >= slices_.size() || slices_[reduced.slice].worker != worker) {
     throw FormatError("a worker reported a slice that it was not given");
   }
   slices_[reduced.slice].sum = reduced.sum;
 }
 
-void Round::receive(WorkerId worker, const Exchanged& exchanged) {
-  if (exchanged.party != tickets_.party) return;
+void SumRound::receive(WorkerId worker, const Exchanged& exchanged) {
+  if (exchanged.party != party_) return;
   if (const auto courier = travelling_.extract(worker)) {
     exchanged_[courier.mapped()] = exchanged.pieces;
   }
 }
 
-void Round::receive(const Post& post) {
-  if (post.party == tickets_.party && exchanging())
-    effects_.emplace_back(Send{tickets_.ranks, post});
+void SumRound::receive(const Post& post) {
+  if (post.party != party_ || !exchanging()) return;
+  effects_.emplace_back(Send{tickets_.groups.at(group_).ranks, post});
 }
 
-bool Round::retry(const ExchangeFailed& failure) {
-  if (failure.party != tickets_.party || !exchanging()) return true;
+bool SumRound::retry(const ExchangeFailed& failure) {
+  if (failure.party != party_ || !exchanging()) return true;
   break_off_exchange();
-  // Mostly a peer has died, and word of that is on its way.
-  pause_ = kFirstPause * (1 << failures_);
-  return ++failures_ < kMostFailedExchanges;
+  const std::optional<Millis> pause = tickets_.count_failure();
+  pause_ = pause.value_or(Millis(0));
+  return pause.has_value();
 }
 
-void Round::lose(std::span<const WorkerId> workers) {
+void SumRound::lose(std::span<const WorkerId> workers) {
   std::erase_if(members_, [&](const Member& member) {
     return std::ranges::find(workers, member.worker) != workers.end();
   });
-  failures_ = 0;
   pause_ = {};
   // Once it has ended everywhere, each site has the total, whatever became of its courier.
   if (!exchanging() && !exchanged_.empty()) return;
@@ -151,13 +149,13 @@ void Round::lose(std::span<const WorkerId> workers) {
   }
 }
 
-void Round::assign_slice(std::uint32_t slice, WorkerId worker) {
+void SumRound::assign_slice(std::uint32_t slice, WorkerId worker) {
   slices_[slice].worker = worker;
   effects_.emplace_back(
       Send{{worker}, Reduce{pieces(), slice, static_cast<std::uint32_t>(slices_.size())}});
 }
 
-std::vector<Piece> Round::pieces() const {
+std::vector<Piece> SumRound::pieces() const {
   std::vector<Piece> pieces;
   for (const auto& [engine, done] : done_) {
     if (done.computed.piece.sum) pieces.push_back(done.computed.piece);
@@ -165,7 +163,7 @@ std::vector<Piece> Round::pieces() const {
   return pieces;
 }
 
-bool Round::reduce() {
+bool SumRound::reduce() {
   // A fused update is cut into slices already.
   if (slices_.empty() && request_.purpose != Purpose::kEvaluate && members_.size() > 1 &&
       done_.size() > kMostPiecesSummedWhole && !request_.fused) {
@@ -177,12 +175,12 @@ bool Round::reduce() {
   return std::ranges::all_of(slices_, [](const Slice& slice) { return slice.sum.has_value(); });
 }
 
-bool Round::exchange() {
+bool SumRound::exchange() {
   if (!exchanging() && exchanged_.empty() && pause_ == Millis(0)) begin_exchange();
   return !exchanging() && !exchanged_.empty();
 }
 
-void Round::begin_exchange() {
+void SumRound::begin_exchange() {
   Exchange order;
   std::map<Site, std::uint32_t> ranks;
   for (const Member& member : members_) {
@@ -190,8 +188,7 @@ void Round::begin_exchange() {
     order.ranks.push_back(member.worker);
     travelling_[member.worker] = site_of(member);
   }
-  if (tickets_.ranks != order.ranks) tickets_ = {tickets_.last + 1, tickets_.last + 1, order.ranks};
-  order.party = tickets_.party;
+  order.party = party_ = tickets_.convene(group_, order.ranks);
 
   std::vector<std::vector<Piece>> pieces(ranks.size());
   for (auto next = done_.begin(); next != done_.end();) {
@@ -215,7 +212,7 @@ void Round::begin_exchange() {
   }
 }
 
-void Round::break_off_exchange() {
+void SumRound::break_off_exchange() {
   if (!exchanging()) return;
   std::vector<WorkerId> couriers;
   for (const Member& member : members_) {
@@ -224,11 +221,12 @@ void Round::break_off_exchange() {
   effects_.emplace_back(Send{std::move(couriers), Plan{}});
   travelling_.clear();
   exchanged_.clear();
-  tickets_ = {tickets_.last};
+  party_ = 0;
+  tickets_.groups.erase(group_);
 }
 
-std::optional<Commit> Round::advance() {
-  if (computing()) return std::nullopt;
+std::optional<Commit> SumRound::advance() {
+  if (missing_engines_ > 0) return std::nullopt;
   if (!(needs_exchange() || !exchanged_.empty() ? exchange() : reduce())) return std::nullopt;
   Commit commit;
   for (const Slice& slice : slices_) commit.slices.push_back(slice.sum.value());
@@ -247,7 +245,7 @@ std::optional<Commit> Round::advance() {
   return commit;
 }
 
-void Round::deliver(Commit result) {
+void SumRound::deliver(Commit result) {
   const bool by_host = !exchanged_.empty() && !request_.on_device;
   for (auto next = members_.begin(); next != members_.end();) {
     const HostId host = next->host;
@@ -262,7 +260,7 @@ void Round::deliver(Commit result) {
   }
 }
 
-std::map<WorkerId, std::uint32_t> Round::engines_by_worker() const {
+std::map<WorkerId, std::uint32_t> SumRound::engines_by_worker() const {
   std::map<WorkerId, std::uint32_t> engines;
   for (const auto& [first, done] : done_)
     engines[done.worker] += done.computed.piece.engines.size();

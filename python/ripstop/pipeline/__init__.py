@@ -1,0 +1,1 @@
+"""Splits a model into stages without tracing it. docs/architecture.md tells how."""

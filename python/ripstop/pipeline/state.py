@@ -1,0 +1,137 @@
+"""The carried state of a split model: whole between calls, and within one only a stage's part."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ripstop import _core
+from ripstop.buffers import Slot
+from ripstop.pipeline.layout import Layout
+from ripstop.pipeline.stage import Stage
+from ripstop.pipeline.trial import absent
+from ripstop.state import CarriedState, Stateful
+from ripstop.tensors import RawSnapshot, is_aligned, is_borrowed, storable
+from ripstop.weights import plain_name
+
+_CPU = torch.device("cpu")
+
+
+class StagedState(CarriedState):
+    """The core also calls `survey` and `assign`. The whole state is on the CPU."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], objects: Mapping[str, Stateful]
+    ) -> None:
+        super().__init__(model, optimizers, objects)
+        self.device = _CPU
+        self.companions: list[nn.Module] = []
+        self.surveyor: Callable[[], _core.Split] | None = None
+        self.stage: Stage | None = None
+        self._split: _core.Split | None = None
+        self._foreign: frozenset[str] = frozenset()
+        self._forms: dict[Tensor, Tensor] = {}  # Of absent parameters, on the meta device.
+        self._narrowed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_split": None}
+
+    def survey(self) -> _core.Split:
+        assert self.surveyor is not None
+        return self._split or self.surveyor()
+
+    def assign(self, assignment: _core.Assignment | None) -> None:
+        self.stage, self._foreign, self._narrowed = None, frozenset(), False
+        if assignment is not None:
+            self._split = assignment.split
+            layout = Layout.read(self._split.layout)
+            self.stage = Stage(self.model, layout, assignment.stage, self.device)
+            self._foreign = layout.foreign_to(assignment.stage)
+
+    def held(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.parameters().items() if name not in self._foreign}
+
+    def slots(self) -> list[Slot]:
+        return [slot for slot in super().slots() if f"model.{slot.name}" not in self._foreign]
+
+    def own_weights(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        held = set(self.held().values())
+        aliases = self.model.named_parameters(remove_duplicate=False)
+        known = {plain_name(name): parameter in held for name, parameter in aliases}
+        return {
+            name: tensor
+            for name, tensor in state_dict.items()
+            if known.get(name, f"model.{name}" not in self._foreign)
+        }
+
+    def narrow(self) -> None:
+        """Frees what other stages hold, and takes the rest into this worker's own memory."""
+        if self._narrowed:
+            return
+        self._narrowed = True
+        self._free_foreign()
+        held = set(self.held().values())
+        for parameter in held:
+            if is_borrowed(parameter) or parameter.device != self.device:
+                parameter.data = parameter.detach().to(self.device, copy=True)
+        for optimizer in self.optimizers:
+            for parameter in [p for p in optimizer.state if isinstance(p, Tensor)]:
+                entry = optimizer.state.pop(parameter)
+                if parameter in held:
+                    optimizer.state[parameter] = _owned(entry)
+            if self.device != _CPU and optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())  # It follows the parameters.
+        for item in self.objects.values():
+            if hasattr(item, "change_weights"):
+                item.change_weights(lambda weights: _owned(self.own_weights(weights)))
+        self._move_buffers(self.device)
+
+    def _free_foreign(self) -> None:
+        for name, parameter in self.parameters().items():
+            parameter.grad = None
+            if name in self._foreign and parameter not in self._forms:
+                self._forms[parameter] = torch.empty_like(parameter, device="meta")
+                parameter.data = absent(parameter, self.device)
+
+    def _move_buffers(self, device: torch.device) -> None:
+        for root in (self.model, *self.companions):
+            for module in root.modules():
+                for key, buffer in module._buffers.items():
+                    module._buffers[key] = None if buffer is None else buffer.to(device)
+
+    def _label(self, name: str, *, differs: bool) -> str:
+        return f"{name}@{self.stage.number}" if differs and self.stage else name
+
+    def _holds(self, name: str) -> bool:
+        return name not in self._foreign
+
+    def restore(self, snapshot: RawSnapshot, memory: _core.Lease | None = None) -> None:
+        self._free_foreign()
+        self._move_buffers(self.device if self.stage else _CPU)
+        self._narrowed = False
+        tensors, fields = snapshot
+        if self.stage is not None:
+            others = [n for n in range(len(self.stage.layout.cuts) + 1) if n != self.stage.number]
+            fields = [f for f in fields if not f[0].endswith(tuple(f"@{n}" for n in others))]
+        super().restore((tensors, fields), memory)
+
+    def _load(self, parameter: Tensor, saved: Tensor, *, may_keep: bool) -> None:
+        form = self._forms.pop(parameter, parameter)
+        fits = (saved.dtype, saved.stride()) == (form.dtype, form.stride()) and is_aligned(saved)
+        if may_keep and fits:
+            parameter.data = saved
+            return
+        parameter.data = torch.empty_like(form, device=self.device if self.stage else _CPU)
+        storable(parameter).copy_(saved)
+
+
+def _owned(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone() if is_borrowed(value) else value
+    if isinstance(value, dict):
+        value.update({key: _owned(item) for key, item in value.items()})
+    elif isinstance(value, list):
+        value[:] = map(_owned, value)
+    return value
