@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ripstop import randomness
 from ripstop.errors import UsageError
-from ripstop.runs import DEVICES_VARIABLE
+from ripstop.runs import DEVICES_PER_WORKER_VARIABLE, DEVICES_VARIABLE
 from ripstop.tensors import is_aligned, is_borrowed
 
 _assigned: torch.device | None = None
@@ -21,11 +21,37 @@ _current = torch.device("cpu")
 def assign(slot: int) -> None:
     """Gives a worker its device before the script begins, so that `.cuda()` finds it too."""
     global _assigned
+    if _per_worker() > 1:
+        os.environ.update(seclusion(slot, os.environ))
     choices = _choices()
-    _assigned = choices[slot % len(choices)]
+    _assigned = choices[slot % len(choices) if _per_worker() == 1 else 0]
     if _assigned.type == "cuda":
         _prepare_cublas()
         torch.cuda.set_device(_assigned)
+
+
+def _per_worker() -> int:
+    return int(os.environ.get(DEVICES_PER_WORKER_VARIABLE, 1))
+
+
+def seclusion(slot: int, variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables by which a worker with several GPUs sees only those, from cuda:0 on."""
+    each, names = (
+        int(variables[DEVICES_PER_WORKER_VARIABLE]),
+        variables[DEVICES_VARIABLE].split(","),
+    )
+    own = [torch.device(name) for name in names[slot * each % len(names) :][:each]]
+    indices = list(dict.fromkeys(device.index or 0 for device in own if device.type == "cuda"))
+    if not indices:
+        return {DEVICES_VARIABLE: ",".join(map(str, own))}
+    outer = variables.get("CUDA_VISIBLE_DEVICES")
+    visible = outer.split(",") if outer is not None else list(map(str, range(max(indices) + 1)))
+    if max(indices) >= len(visible):
+        raise UsageError(f"--devices names cuda:{max(indices)}, but CUDA_VISIBLE_DEVICES={outer}.")
+    return {
+        "CUDA_VISIBLE_DEVICES": ",".join(visible[index] for index in indices),
+        DEVICES_VARIABLE: ",".join(f"cuda:{index}" for index in range(len(indices))),
+    }
 
 
 def _choices() -> list[torch.device]:
@@ -53,6 +79,8 @@ def current() -> torch.device:
 def choose() -> torch.device:
     """This worker's device, for a Job that moves its model itself."""
     global _current
+    if _per_worker() > 1:
+        raise UsageError("a stage uses one device. Leave out --devices-per-worker, or stages.")
     _current = _assigned or _choices()[0]
     return _current
 

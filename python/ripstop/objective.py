@@ -46,6 +46,8 @@ class Objective:
         output, targets = self._call_model(batch)
         logits = _part(output, "logits")
         outputs = output if logits is None else logits
+        if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
+            targets = targets.to(outputs.device)  # The user may have spread the model.
         if self._loss_fn is None:
             loss = _part(output, "loss")
         else:

@@ -50,6 +50,12 @@ def add_options(run: argparse.ArgumentParser) -> None:
         help="on this host (default: one for each GPU, else 1)",
     )
     add("--devices", type=_devices, metavar="LIST", help="such as 0,1 or cpu (default: all GPUs)")
+    add(
+        "--devices-per-worker",
+        type=whole(1, 100),
+        metavar="K",
+        help="for a model that the script places by hand, on cuda:0 to cuda:K-1 (default: 1)",
+    )
     add("--dir", type=Path, help="the run folder, resumed if it has a checkpoint (default: new)")
     add("--seed", type=whole(0, 2**64 - 1), help="seeds each process (default: stored, else 0)")
     add(

@@ -5,12 +5,6 @@
 #include "ripstop/errors.h"
 
 namespace ripstop {
-namespace {
-
-/// Each stage's couriers are the group of its number.
-constexpr std::uint32_t kRouteGroup = UINT32_MAX;
-
-}  // namespace
 
 PipelineRound::PipelineRound(std::vector<Holders> stages, Tickets& tickets, Effects& effects)
     : purpose_(stages.front().request.purpose), tickets_(tickets), effects_(effects) {
@@ -30,7 +24,7 @@ PipelineRound::PipelineRound(std::vector<Holders> stages, Tickets& tickets, Effe
     if (purpose_ == Purpose::kConfer) continue;
     sums_.emplace_back(std::move(request), std::move(members), counts, tickets, effects, stage);
   }
-  route.party = party_ = tickets.convene(kRouteGroup, ranks_);
+  route.party = party_ = tickets.convene(Tickets::kRoute, ranks_);
   travelling_.insert(ranks_.begin(), ranks_.end());
   // As one message, so that all of a host's workers have it before one can hand something on.
   effects_.emplace_back(Send{ranks_, std::move(route)});

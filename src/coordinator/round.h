@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -25,11 +26,19 @@ struct Assembly {
 
 /// What lasts from round to round.
 struct Tickets {
+  /// All members of a split call. Each other group is the couriers of the stage of that number.
+  static constexpr std::uint32_t kRoute = UINT32_MAX;
+
   /// The number of that group's party, which is new unless it has had these ranks before.
   Ticket convene(std::uint32_t group, const std::vector<WorkerId>& ranks) {
-    Assembly& assembly = groups[group];
-    if (assembly.ranks != ranks) assembly = {++last, ranks};
-    return assembly.party;
+    if (groups[group].ranks == ranks) return groups[group].party;
+    // A courier has one connection, so joining this party breaks up its last.
+    std::erase_if(groups, [&](const auto& item) {
+      const std::vector<WorkerId>& theirs = item.second.ranks;
+      return group != kRoute && item.first != kRoute &&
+             std::ranges::find_first_of(theirs, ranks) != theirs.end();
+    });
+    return (groups[group] = {++last, ranks}).party;
   }
 
   /// A party has failed. Returns how long to wait before the next try, unless that seems hopeless.

@@ -35,7 +35,9 @@ std::uint32_t emptiest(const Counts& counts) {
 
 bool Coordinator::accept_stages(WorkerId worker, const Enter& entry) {
   if (entry.call != ledger_.current()) return true;
-  if (!stages_ && !settings_.network.wanted() && entry.stages > roster_.target()) {
+  // Later on, too few workers only pause the job.
+  if (!stages_ && !logged_split_ && !settings_.network.wanted() &&
+      entry.stages > roster_.target()) {
     fail(fmt::format(
         "stages={0} needs a worker for each stage, and this job has {1}.\nStart it with `ripstop "
         "run -n {0}` or fit(workers={0}), or use fewer stages.",

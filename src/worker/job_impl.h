@@ -105,7 +105,7 @@ class Job::Impl : public State {
   StageExecutor executor;
   bool routed = false;                   // The executor has begun the pass.
   std::optional<ToWorker> interruption;  // For the next task.
-  std::vector<Delivery> answers;         // Of the last conference.
+  std::vector<Received> answers;         // Of the last conference.
 };
 
 }  // namespace ripstop

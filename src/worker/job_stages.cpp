@@ -83,7 +83,7 @@ std::vector<Snapshot> Job::Impl::confer(std::span<const Snapshot> messages) {
   }
   std::vector<Snapshot> theirs;
   theirs.reserve(answers.size());
-  for (const Delivery& delivery : answers) theirs.push_back(delivery.message);
+  for (const Received& received : answers) theirs.push_back(received.message);
   theirs[*session.stage()] = messages[*session.stage()];
   return theirs;
 }

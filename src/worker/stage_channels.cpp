@@ -106,17 +106,17 @@ void StageChannels::send(std::uint32_t rank, const Snapshot& message) {
   });
 }
 
-Delivery StageChannels::receive(std::uint32_t rank) {
+Received StageChannels::receive(std::uint32_t rank) {
   const auto since = TimeMeter::Clock::now();
   session_.report_waiting(true);
-  Delivery delivery;
+  Received received;
   if (is_neighbour(rank)) {
     Neighbour& sender = neighbours_[route_.legs[rank].worker];
     while (sender.inbox.empty()) {
       party_.value().take(session_.link().receive());
       throw_if_interrupted();
     }
-    delivery = std::move(sender.inbox.front());
+    received = std::move(sender.inbox.front());
     sender.inbox.pop_front();
     ++sender.taken;
   } else {
@@ -126,11 +126,11 @@ Delivery StageChannels::receive(std::uint32_t rank) {
       packet->allocate();
       transport.receive(party, {rank, packet->body()}, packet);
     });
-    delivery = {read_safetensors(packet->body()), packet};
+    received = {read_safetensors(packet->body()), packet};
   }
   session_.report_waiting(false);
   session_.time.add_waiting(since);
-  return delivery;
+  return received;
 }
 
 }  // namespace ripstop

@@ -18,7 +18,7 @@ namespace ripstop {
 
 /// The memory of what is received lasts as long as this does, and its content until the next send
 /// or pass.
-struct Delivery {
+struct Received {
   Snapshot message;
   std::shared_ptr<const void> memory;
 };
@@ -37,14 +37,14 @@ class StageChannels {
   [[nodiscard]] const Leg& own() const { return route_.legs[party_.value().rank()]; }
 
   void send(std::uint32_t rank, const Snapshot& message);
-  Delivery receive(std::uint32_t rank);
+  Received receive(std::uint32_t rank);
   /// Reads what has come, without waiting.
   void attend();
 
  private:
   /// A mate on this host.
   struct Neighbour {
-    std::deque<Delivery> inbox;
+    std::deque<Received> inbox;
     std::uint64_t taken = 0;                           // Out of the inbox.
     std::deque<std::shared_ptr<const Buffer>> unread;  // Of what was sent.
     std::uint64_t read = 0;

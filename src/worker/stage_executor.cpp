@@ -64,7 +64,7 @@ std::vector<std::uint32_t> StageExecutor::queued(std::size_t count) const {
   return engines;
 }
 
-std::vector<Delivery> StageExecutor::confer(Route route, std::span<const Snapshot> messages) {
+std::vector<Received> StageExecutor::confer(Route route, std::span<const Snapshot> messages) {
   channels_.open(std::move(route));
   const std::vector<Leg>& legs = channels_.route().legs;
   const Leg& own = channels_.own();
@@ -81,7 +81,7 @@ std::vector<Delivery> StageExecutor::confer(Route route, std::span<const Snapsho
       channels_.send(ranks[stage][turn], messages[stage]);
     }
   }
-  std::vector<Delivery> answers(ranks.size());
+  std::vector<Received> answers(ranks.size());
   for (std::uint32_t stage = 0; stage < ranks.size(); ++stage) {
     if (stage == own.stage) continue;
     answers[stage] = channels_.receive(ranks[stage][own_turn % ranks[stage].size()]);

@@ -31,7 +31,7 @@ class StageExecutor {
   [[nodiscard]] std::vector<std::uint32_t> queued(std::size_t count) const;
 
   /// In place of a lane: gives each other stage its message, and returns theirs.
-  std::vector<Delivery> confer(Route route, std::span<const Snapshot> messages);
+  std::vector<Received> confer(Route route, std::span<const Snapshot> messages);
 
  private:
   /// Who takes the engine at the stage that is `offset` from this one, if there is such a stage.
@@ -41,7 +41,7 @@ class StageExecutor {
   std::vector<Action> actions_;
   std::size_t next_ = 0;
   bool acting_ = false;
-  Delivery input_;
+  Received input_;
 };
 
 }  // namespace ripstop

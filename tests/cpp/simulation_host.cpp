@@ -111,6 +111,7 @@ void Host::receive(WorkerId worker, const ToCoordinator& message, std::shared_pt
   } else if (const auto* unshare = std::get_if<Unshare>(&message)) {
     if (buffers_.contains(unshare->buffer)) buffers_[unshare->buffer].dropped = true;
   } else if (const auto* baton = std::get_if<Baton>(&message)) {
+    if (!buffers_.contains(baton->buffer) && doomed_.contains(worker)) return;
     processes.at(baton->to)->deliver({*baton, {{baton->buffer, find(baton->buffer)}}});
   } else if (!doomed_.contains(worker)) {
     crew_.note(worker, message);

@@ -25,7 +25,10 @@ PATIENT_JOIN = timedelta(minutes=5)
 
 def run(options: argparse.Namespace) -> int:
     """Returns the exit status."""
+    if (each := options.devices_per_worker or 1) > 1:
+        options.devices = gpus.in_groups(options.devices or gpus.visible(), each)
     settings = _settings(options)
+    os.environ[runs.DEVICES_PER_WORKER_VARIABLE] = str(each)
     os.environ[runs.DIRECTORY_VARIABLE] = str(settings.directory.absolute())
     if options.devices:
         os.environ[runs.DEVICES_VARIABLE] = ",".join(options.devices)
@@ -43,7 +46,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _settings(options: argparse.Namespace) -> _core.RunSettings:
     settings = _core.RunSettings()
-    settings.workers = options.workers or len(options.devices or gpus.visible()) or 1
+    devices = 0 if options.workers else len(options.devices or gpus.visible())
+    settings.workers = options.workers or devices // (options.devices_per_worker or 1) or 1
     settings.seed = options.seed
     settings.threads = options.threads
     settings.keep_checkpoints = options.keep_checkpoints
@@ -70,7 +74,7 @@ def command_line(options: argparse.Namespace, own: Sequence[str]) -> list[str]:
         "join_timeout": options.join_timeout or PATIENT_JOIN,
     }
     shared = ("dir", "seed", "threads", "keep_checkpoints", "devices", "interface", "join_timeout")
-    for name in (*shared, *_RULES):
+    for name in (*shared, "devices_per_worker", *_RULES):
         if (value := values[name]) is not None:
             text = value.total_seconds() if isinstance(value, timedelta) else value
             line.append(f"--{name.replace('_', '-')}={text}")

@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+from ripstop.errors import UsageError
 from ripstop.runs import DEVICES_VARIABLE
 
 
@@ -17,3 +18,13 @@ def visible() -> list[str]:
     count = ctypes.c_int()
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return [] if failed else [f"cuda:{index}" for index in range(count.value)]
+
+
+def in_groups(devices: list[str], each: int) -> list[str]:
+    """Returns them, if they make whole groups of that size."""
+    if not devices or len(devices) % each:
+        raise UsageError(
+            f"--devices-per-worker {each} needs a multiple of {each} devices, and this host has "
+            f"{len(devices)}. Name them with --devices."
+        )
+    return devices

@@ -114,7 +114,8 @@ class _Fleet:
             self._statuses = self._statuses or [1]
 
     def _per_worker(self, resource: str) -> int:
-        return int(self._options.threads or 1) if resource == "CPU" else 1
+        options = self._options
+        return int((options.threads if resource == "CPU" else options.devices_per_worker) or 1)
 
     def _workers_on(self, node: Mapping[str, Any], resource: str) -> int:
         share = self._per_worker(resource)
