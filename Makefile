@@ -61,6 +61,7 @@ bench: build configure-release
 	python benchmarks/step_profile.py
 	python benchmarks/memory.py
 	python benchmarks/checkpoint_pause.py
+	python benchmarks/stages.py
 	python benchmarks/growth.py
 	python benchmarks/recovery.py
 	python benchmarks/report_time.py

@@ -55,7 +55,8 @@ def read_reviews(path: Path) -> list[tuple[str, str]]:
             raise ValueError(f"line {line} has {len(cells)} cells, not {usual}. Quote its text")
         if not (text and label):
             raise ValueError(f"line {line} lacks its text or its label")
-        if counts[label.lower()] == 1 and len(counts) > 2:
+    for (line, _), _, label in found:
+        if counts[label] == 1 and len(counts) > 2:
             raise ValueError(f"only line {line} has the label {label!r}. Correct it or remove it")
     if not 2 <= len(counts) <= _MOST_LABELS:
         raise ValueError(f"it needs 2 to {_MOST_LABELS} different labels, and has {len(counts)}")

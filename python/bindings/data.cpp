@@ -13,7 +13,10 @@ void bind_data(nb::module_& module) {
   nb::class_<DataOptions>(module, "DataOptions")
       .def(nb::init<uint64_t, uint64_t, std::vector<std::string>, bool>(), "samples"_a,
            "batch_size"_a, "fingerprint"_a, "streamed"_a);
-  nb::class_<Draw>(module, "Draw").def(nb::init<Numbers, Numbers>());
+  nb::class_<Draw>(module, "Draw")
+      .def(nb::init<Numbers, Numbers>())
+      .def_ro("samples", &Draw::samples)
+      .def_ro("ends", &Draw::ends);
   nb::class_<StepsOptions>(module, "StepsOptions")
       .def(nb::init<DataOptions, uint64_t, bool, bool, uint64_t, bool,
                     decltype(StepsOptions::engines), decltype(StepsOptions::draw)>(),

@@ -182,6 +182,7 @@ void bind_job(nb::module_& module) {
   bind_records(module);
   bind_results(module);
   module.def("keep_freed_memory", &keep_freed_memory);
+  module.def("return_freed_memory", &return_freed_memory);
   module.def("seed_after", &seed_after);
   module.def("fingerprint_batches", &Job::fingerprint_batches);
 

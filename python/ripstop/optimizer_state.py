@@ -23,12 +23,21 @@ def capture(
     }
     state = {names.get(key, key): value for key, value in packed["state"].items()}
     return packed | {
-        "state": {name: value for name, value in state.items() if holds(name)},
+        "state": {name: _on_host(value) for name, value in state.items() if holds(name)},
         "param_groups": [
             group | {"params": [names[index] for index in group["params"]]}
             for group in packed["param_groups"]
         ],
     }
+
+
+def _on_host(value: Any) -> Any:
+    """Loading gives each tensor its parameter's device, and they need not all fit on one."""
+    if isinstance(value, Tensor):
+        return value.cpu()
+    if type(value) is dict:
+        return {key: _on_host(item) for key, item in value.items()}
+    return list(map(_on_host, value)) if type(value) is list else value
 
 
 def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], saved: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNor
 def load_weights(model: nn.Module, path: str | PathLike[str], *, new: Collection[str] = ()) -> None:
     """Points the tensors of a model that was built on the meta device at a safetensors file.
 
-    They are mapped, so a worker of a split model reads only its own stage into its memory. The
+    They are mapped, so a worker of a split model copies only its own stage into its memory. The
     file is never written.
 
     Args:

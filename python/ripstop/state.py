@@ -11,7 +11,7 @@ from ripstop import _core, optimizer_state, values
 from ripstop.buffers import Slot, slots_of
 from ripstop.errors import MismatchError, RipstopError, UsageError
 from ripstop.tensors import Outgoing, RawSnapshot, borrow, storable
-from ripstop.weights import plain_name
+from ripstop.weights import plain_name, tensors_of
 
 
 @runtime_checkable
@@ -44,6 +44,12 @@ class CarriedState:
                 )
         if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
             raise UsageError("the model has lazy parameters. Run one batch through it first.")
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta:
+                raise UsageError(
+                    f"{name} is on the meta device, so it has no values. Give it some with "
+                    "ripstop.load_weights(model, path)."
+                )
 
     def parameters(self) -> dict[str, Tensor]:
         """The model's, and any others that an optimizer trains. Tied ones appear once."""
@@ -65,9 +71,9 @@ class CarriedState:
         """Likewise for the buffers."""
         return list(slots_of(self.model))
 
-    def own_weights(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def weights(self) -> dict[str, Tensor]:
         """Likewise for the model's state_dict."""
-        return dict(state_dict)
+        return tensors_of(self.model.state_dict())
 
     def _holds(self, name: str) -> bool:
         return True

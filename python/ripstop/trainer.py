@@ -27,7 +27,6 @@ from ripstop.state import Stateful
 from ripstop.step import Step
 from ripstop.stock_callbacks import AveragedWeights, EarlyStopping
 from ripstop.update import Schedule, Update
-from ripstop.weights import tensors_of
 
 T = TypeVar("T")
 StepResult = Tensor | float | Mapping[str, Any] | None
@@ -227,6 +226,8 @@ class Trainer:
             driver.fit(self, workers, arguments | training | {"eval_batch_size": size})
             return self.history
 
+        if isinstance(self.job, SplitJob):
+            self.job.expect_validation(val_set, self._validation_forward, loading)
         self._history.clear()
         self._update.begin_call()
         for model in self.model if isinstance(self.model, list | tuple) else [self.model]:
@@ -358,8 +359,7 @@ class Trainer:
             return
         value = self._best_by.value_in(validation)
         if self._best_by.beats(value, self.best.value if self.best else None):
-            state = self.job._carried
-            tensors = state.own_weights(tensors_of(state.model.state_dict()))
+            tensors = self.job._carried.weights()
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             self._history.best = Best(step.epoch, step.index, value, weights)
             if step._conference is None:  # A stage has only its part until `fit` ends.

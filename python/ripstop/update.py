@@ -1,6 +1,7 @@
 """What the Trainer does with a gradient: unscale, clip, step, and schedule."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -41,11 +42,8 @@ class Update:
         self._logged: str | None = None
         self._clip_norm = clip_norm
         self._precision = precision
-        if split and self._with_closure:
-            raise UsageError(
-                f"{type(self._with_closure[0]).__name__} works on all parameters at once, so its "
-                "model cannot be split. Use another optimizer."
-            )
+        for optimizer in optimizers if split else ():
+            _check_for_stages(optimizer)
         if precision.scales and self._with_closure:
             raise UsageError(
                 f"{type(self._with_closure[0]).__name__} takes a closure, which cannot be skipped "
@@ -153,6 +151,21 @@ class Schedule:
         for scheduler in self.on_plateau:
             name = "loss" if scheduler.mode == "min" else "accuracy"
             scheduler.step(Goal("ReduceLROnPlateau", name, None).value_in(validation))
+
+
+def _check_for_stages(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if _needs_closure(optimizer) or optimizer.defaults.get("max_grad_norm"):
+        raise UsageError(
+            f"{name} works on all parameters at once, so its model cannot be split. Use another "
+            "optimizer, or the Trainer's clip_norm in place of its max_grad_norm."
+        )
+    if not type(optimizer).__module__.startswith(("torch.optim", "ripstop.")):
+        warnings.warn(
+            f"{name} will see only one stage's gradients. If it takes a norm or a mean over "
+            "several parameters, the result depends on the cuts.",
+            stacklevel=4,
+        )
 
 
 def _trained(optimizer: Optimizer) -> list[Tensor]:

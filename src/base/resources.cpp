@@ -42,6 +42,10 @@ void copy_all(std::span<const Copy> copies) {
   work();
 }
 
+void return_freed_memory() {
+  ::malloc_trim(0);
+}
+
 void keep_freed_memory() {
   for (const char* setting :
        {"MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"}) {

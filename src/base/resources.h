@@ -21,5 +21,7 @@ void copy_all(std::span<const Copy> copies);
 /// would be faulted in anew. This has it keep them, unless the environment tunes the allocator.
 /// It is for a process that does nothing but train.
 void keep_freed_memory();
+/// Gives the system what has been freed so far.
+void return_freed_memory();
 
 }  // namespace ripstop

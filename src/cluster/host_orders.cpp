@@ -88,6 +88,7 @@ void Host::Impl::enter(const Admission& admission, Attachments attachments) {
   replica_ = admission.replica;
   admitted_ = true;
   ++admissions_;
+  switchboard_.forget_files();
   search_.reset();
   last_exchange_ = Clock::now();
 

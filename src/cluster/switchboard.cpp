@@ -60,7 +60,8 @@ void Switchboard::send(WorkerId worker, const ToWorker& message) {
   const std::vector<BufferId> named = buffers_named_in(message);
   for (const BufferId id : named) {
     if (id.owner == kStore) {
-      post(connection.channel, Lend{id}, open_file_(id.serial));
+      if (!files_.contains(id.serial)) files_.emplace(id.serial, open_file_(id.serial));
+      post(connection.channel, Lend{id}, files_.at(id.serial).duplicate());
     } else if (id.owner != worker && connection.lent.insert(id).second) {
       post(connection.channel, Lend{id}, buffer(id));
     }
@@ -82,6 +83,7 @@ void Switchboard::import(BufferId id, Fd copy) {
 }
 
 void Switchboard::sweep() {
+  files_.clear();
   std::erase_if(buffers_, [this](const auto& item) {
     const BufferId id = item.first;
     if (unshared_.erase(id) == 0 && connections_.contains(id.owner)) return false;

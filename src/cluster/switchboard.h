@@ -32,6 +32,8 @@ class Switchboard {
   void import(BufferId id, Fd copy);
   /// Frees the buffers that were unshared, or whose owner is detached.
   void sweep();
+  /// Another coordinator may have given their numbers to other checkpoints.
+  void forget_files() { files_.clear(); }
 
  private:
   struct Connection {
@@ -50,6 +52,8 @@ class Switchboard {
   std::map<WorkerId, Connection> connections_;
   std::map<BufferId, Fd> buffers_;
   std::set<BufferId> unshared_;
+  // Until the next sweep. A state with a frozen part is joined in memory, which workers then share.
+  std::map<CheckpointNumber, Fd> files_;
 };
 
 }  // namespace ripstop

@@ -320,7 +320,8 @@ void Coordinator::cross_boundary(const Request& request, std::vector<WorkerId> m
   release_barrier();
   const auto has_device = [this](WorkerId worker) { return roster_.at(worker).device != "cpu"; };
   effects_.emplace_back(Send{members, Proceed{static_cast<std::uint32_t>(members.size()),
-                                              std::ranges::any_of(members, has_device)}});
+                                              std::ranges::any_of(members, has_device),
+                                              ledger_.open().value().cursor.epoch}});
 }
 
 bool Coordinator::enough(std::size_t members) {

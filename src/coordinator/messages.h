@@ -267,7 +267,8 @@ struct Capture {
 };
 struct Proceed {
   std::uint32_t workers = 1;
-  bool on_devices = false;  ///< Some member has its model on one, so all keep their own sums.
+  bool on_devices = false;        ///< Some member has its model on one, so all keep their own sums.
+  std::uint64_t saved_epoch = 0;  ///< Of the checkpoint that the job would return to.
 };
 /// Arrive at the end of the call instead.
 struct Halt {};

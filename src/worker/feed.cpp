@@ -88,6 +88,7 @@ std::uint64_t steps_per_epoch(std::uint64_t samples, std::uint64_t batch_size,
 
 Feed::Feed(const JobOptions& job) : engines_(job.engines), seed_(job.seed) {
   read_shards(job.place.shards);
+  if (job.pipeline.stages > 1) past_draws_.emplace();
 }
 
 void Feed::open(StepsOptions options, const Cursor& first) {
@@ -131,6 +132,7 @@ void Feed::close(const Cursor& end) {
   while (options_.draw && next_draw_ < end.epoch + (end.step_in_epoch != 0 ? 1 : 0)) {
     std::ignore = draw_next();
   }
+  forget_draws_before(kNoLimit);
   options_.draw = nullptr;
   options_.engines = nullptr;
 }
@@ -168,7 +170,12 @@ Draw Feed::draw_next() {
   const std::uint64_t epoch = next_draw_++;
   Draw draw = options_.draw(epoch, derive_seed(seed_, SeedUse::kOrder, epoch));
   check_draw(draw, options_.data.samples);
+  if (past_draws_) (*past_draws_)[epoch] = draw;
   return draw;
+}
+
+void Feed::forget_draws_before(std::uint64_t epoch) {
+  if (past_draws_) past_draws_->erase(past_draws_->begin(), past_draws_->lower_bound(epoch));
 }
 
 void Feed::prepare(const Cursor& step) {
@@ -176,6 +183,13 @@ void Feed::prepare(const Cursor& step) {
     Draw draw = draw_next();
     // Within an epoch, the draw has come with the state.
     if (step.step_in_epoch == 0) draw_ = std::move(draw);
+  }
+  if (options_.draw && past_draws_ && step.step_in_epoch == 0) {
+    const auto past = past_draws_->find(step.epoch);
+    // It is gone only if a takeover has lost a checkpoint. The workers then compare their draws.
+    draw_ = past != past_draws_->end()
+                ? past->second
+                : options_.draw(step.epoch, derive_seed(seed_, SeedUse::kOrder, step.epoch));
   }
   order_ = order_in(step.epoch);
   if (streamed() && step.step_in_epoch == 0) {

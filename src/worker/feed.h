@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -36,6 +37,9 @@ class Feed {
   [[nodiscard]] bool exhausted_at(const Cursor& cursor) const;
   /// The step at which the call is expected to end, if that can be told.
   [[nodiscard]] std::optional<std::uint64_t> end_step() const { return end_step_; }
+
+  /// The job will not return to before that epoch.
+  void forget_draws_before(std::uint64_t epoch);
 
   /// Plans the step. The methods below are about that step, or later ones of its epoch.
   void prepare(const Cursor& step);
@@ -75,6 +79,8 @@ class Feed {
   SampleOrder order_;  // With a draw, of positions in that.
   Draw draw_;
   std::uint64_t next_draw_ = 0;
+  // By epoch. The stages of a split model may go back, and a sampler need not repeat itself.
+  std::optional<std::map<std::uint64_t, Draw>> past_draws_;
   std::vector<ShardPlace> unended_;  // As of the last commit.
   std::vector<ShardPlace> reading_;  // As of the step's start, by engine.
 };

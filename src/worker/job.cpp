@@ -162,6 +162,7 @@ bool Job::Impl::cross_boundary() {
       session.note_progress();
       describe_update();
       feed->prepare(at);
+      feed->forget_draws_before(proceed->saved_epoch);
       return true;
     }
     if (is_any<Admit, Skip>(answer)) {

@@ -92,6 +92,42 @@ def test_a_gpu_that_is_not_there_is_named(start):
     assert "--devices names cuda:77" in start(workers=1, flags=["--devices", 77]).finish(1).stderr
 
 
+def test_each_worker_sees_only_its_own_group_of_gpus():
+    variables = {
+        "RIPSTOP_DEVICES": "cuda:0,cuda:1,cuda:2,cuda:3",
+        "RIPSTOP_DEVICES_PER_WORKER": "2",
+    }
+    seen = [devices.seclusion(slot, variables) for slot in range(3)]
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in seen] == ["0,1", "2,3", "0,1"]
+    assert {each["RIPSTOP_DEVICES"] for each in seen} == {"cuda:0,cuda:1"}
+    variables["CUDA_VISIBLE_DEVICES"] = "7,5,GPU-a,GPU-b"
+    assert devices.seclusion(1, variables)["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
+
+
+def test_there_is_one_worker_for_each_group_of_devices(start, undisturbed):
+    flags = ["--devices", "cpu:0,cpu:0,cpu:0,cpu:0", "--devices-per-worker"]
+    run = start(workers=0, flags=[*flags, 2]).finish()
+    assert run.events("start")[0]["workers"] == 2
+    run.assert_equals(undisturbed)
+    assert "needs a multiple of 3 devices" in start(workers=0, flags=[*flags, 3]).finish(1).stderr
+
+
+@needs_gpu
+def test_a_model_that_is_placed_by_hand_has_the_same_bits_on_two_workers(start):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    flags = ["--devices", "0,1", "--devices-per-worker", 2]
+    runs = [start("on_gpu.py", workers=n, flags=flags, by_hand=True).finish() for n in (1, 2)]
+    runs[0].assert_equals(runs[1])
+
+
+@needs_gpu
+def test_stages_on_a_gpu_have_the_bits_of_one(start):
+    options = {"flags": ["--devices", 0], "models": ["sequential", "roberta"]}
+    runs = [start("split.py", workers=n, stages=n, **options).finish() for n in (1, 2)]
+    assert_same_bits(runs[0].weights(), runs[1].weights())
+
+
 @needs_gpu
 @pytest.mark.parametrize("gpus", ["0,0", "0,1"])
 def test_gpu_workers_have_the_bits_of_one_whoever_is_lost(start, gpus):

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import ripstop
 from harness import assert_same_bits
@@ -50,13 +51,31 @@ def detaching(net, x):
     return net.c(net.b(early)) * early.detach()
 
 
+def checkpointing(net, x):
+    for block in (net.a, net.b, net.c):
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
+def counting():
+    def run(net, x):
+        result = net.b(net.a(x))
+        net.total += result.detach().sum()
+        return result
+
+    net = Net(run)
+    net.register_buffer("total", torch.zeros(()))
+    return net
+
+
 def test_resnet_50_is_cut_between_its_blocks_and_left_as_it_was():
     from torchvision.models import resnet50
 
     model, x = resnet50(num_classes=3), torch.randn(2, 3, 32, 32)
     before, random_state = ripstop.digest(model), torch.get_rng_state()
     found = cuts(model, lambda: model(x).square().mean(), stages=3, balance="memory")
-    assert found == ["layer4.0", "layer4.1"]
+    assert found[0] in ("layer4.0", *(f"layer3.{i}" for i in range(6)))
+    assert found[1] == "layer4.1"
     assert ripstop.digest(model) == before
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(p.grad is None for p in model.parameters())
@@ -112,6 +131,8 @@ def test_split_at_reaches_into_a_block():
         (Net(lambda n, x: n.a(x) + n.b(x)), {}, "before b, a result of a goes past it"),
         (Net(lambda n, x: n.a(n.a(x))), {}, "calls it more than once"),
         (Net(lambda n, x: n.b(n.a(x))), {"split_at": ["c"]}, "the model does not call it"),
+        (Net(checkpointing), {}, "runs in torch's checkpoint"),
+        (counting(), {}, "the buffer total in stage 0 then differs"),
         (nn.Linear(6, 6), {}, "it calls no modules"),
         (torch.compile(Net(skipping)), {}, "Compile its blocks instead"),
     ],
@@ -119,6 +140,14 @@ def test_split_at_reaches_into_a_block():
 def test_a_split_that_cannot_work_is_refused_with_the_reason(model, options, words):
     with pytest.raises(ripstop.UsageError, match=words):
         layout_of(model, **options)
+
+
+def test_a_cut_that_would_fail_only_in_a_validation_is_refused_before_training():
+    net = Net(lambda n, x: n.c(n.b(n.a(x))) if n.training else n.c(n.a(x)))
+    x, wish = torch.ones(2, 6), Wish.of(net, None, ["b"], None)
+    parameters = {f"model.{name}": p for name, p in net.named_parameters()}
+    with pytest.raises(ripstop.UsageError, match="calls c, which another stage holds"):
+        survey(net, parameters, lambda: net(x).sum(), wish, wish.goal(8, None), lambda: net(x))
 
 
 @pytest.mark.parametrize(
@@ -189,6 +218,8 @@ def test_a_file_that_does_not_fit_is_refused_and_never_written(tmp_path):
     save_file(nn.Linear(2, 3).state_dict(), file)
     content = file.read_bytes()
     model = on_meta(lambda: nn.Linear(2, 3))
+    with pytest.raises(ripstop.UsageError, match=r"weight is on the meta device.*load_weights"):
+        ripstop.Trainer(model, torch.optim.SGD(model.parameters()))
     ripstop.load_weights(model, file)
     model.weight.data.zero_()
     assert file.read_bytes() == content

@@ -9,8 +9,10 @@ from safetensors.torch import load_file
 from harness import Fault, assert_same_bits, muster
 from several_hosts import hold, signal_host
 
-SMALL = ["sequential", "residual", "frozen", "sparse", "bf16", "fp16", "fp16_general"]
+SMALL = ["sequential", "residual", "frozen", "sparse", "bf16", "fp16", "fp16_general", "sampled"]
 LARGE = ["resnet", "roberta", "bert", "llama", "gpt2"]
+ALL = [*SMALL, *LARGE, "lora", "thawing"]
+UNTIED = [name for name in ALL if name not in ("gpt2", "thawing")]
 CUT = {"sequential": ["block1"], "frozen": ["block1"]}
 LONG = {"epochs": 4, "checkpoint_every": 6}
 
@@ -31,12 +33,12 @@ def plans(run):
 
 @pytest.fixture
 def whole(run_once):
-    return run_once("whole-models", "split.py", models=SMALL + LARGE)
+    return run_once("whole-models", "split.py", models=ALL)
 
 
 @pytest.fixture
 def halved(run_once):
-    options = {"models": SMALL + LARGE, "stages": 2, "split_at": CUT}
+    options = {"models": ALL, "stages": 2, "split_at": CUT}
     return run_once("halved-models", "split.py", workers=2, **options)
 
 
@@ -60,9 +62,10 @@ def assert_tied_and_near(run, whole):
 
 
 def test_two_stages_give_the_bits_of_one(halved, whole):
-    assert_same(halved, whole, SMALL + LARGE[:-1])
+    assert_same(halved, whole, UNTIED)
+    torch.testing.assert_close(weights(halved, "thawing"), weights(whole, "thawing"))
     assert_tied_and_near(halved, whole)
-    assert len(plans(halved)) == len(SMALL + LARGE)
+    assert len(plans(halved)) == len(ALL)
     first, second = plans(halved)[0]
     assert (first["parameters"], second["first_layer"], second["layers"]) == (2240, "block1.0", 9)
     assert "stage 1: block1.0 to head; 9 layers, 3,563 parameters, about" in halved.stderr
@@ -82,11 +85,13 @@ def test_replicas_cover_for_killed_workers_of_every_model(start, halved):
 
 
 def test_three_stages_give_the_bits_of_one_although_only_holders_are_killed(start, whole):
-    faults = [Fault("kill", f"{name} update", 7) for name in ["sequential", *LARGE]]
-    run = start("split.py", workers=3, faults=faults, models=SMALL + LARGE, stages=3).finish()
-    assert [event["step"] for event in run.events("rollback")] == [5] * len(faults)
+    names = ["sequential", "sampled", *LARGE]
+    faults = [Fault("kill", f"{name} update", 7) for name in names]
+    options = {"models": names, "stages": 3, "checkpoint_every": 4}
+    run = start("split.py", workers=3, faults=faults, **options).finish()
+    assert [event["step"] for event in run.events("rollback")] == [4] * len(faults)
     assert all(len(plan) == 3 for plan in plans(run))
-    assert_same(run, whole, SMALL + LARGE[:-1])
+    assert_same(run, whole, names[:-1])
     assert_tied_and_near(run, whole)
 
 
@@ -190,6 +195,7 @@ def test_stages_span_hosts_and_outlive_the_coordinators(hosts, long_whole):
         (1, None, ["stages=2 needs a worker for each stage", "ripstop run -n 2"]),
         (2, Fault("raise", "head", 2, always=True), ["twice in step 2 (engine 0, stage 1)"]),
         (2, Fault("run_out_of_memory", "first", 1, always=True), ["stage 0", "more stages"]),
+        (2, Fault("script", "save", 1), ["only its stage of a split model", "after fit"]),
         (2, Fault("script", "drift", 3), ["drifted apart", "job.state differs"]),
     ],
 )

@@ -21,15 +21,12 @@ class Conference:
         self._stages = range(len(stage.layout.cuts) + 1)
         self._own, self._device = stage.number, stage.device
         holders = stage.layout.holders
-        self._ties = {
-            name: (parameter, holders[name])
-            for name, parameter in parameters.items()
-            if parameter.requires_grad and len(holders.get(name, self._stages)) > 1
-        }
+        by_name = {name: (p, holders.get(name, self._stages)) for name, p in parameters.items()}
+        self._shared = {name: item for name, item in by_name.items() if len(item[1]) > 1}
 
     @property
     def has_ties(self) -> bool:
-        return bool(self._ties)
+        return any(parameter.requires_grad for parameter, _ in self._shared.values())
 
     def _confer(self, messages: Sequence[Message]) -> list[Message]:
         """The answers last until the next call, and as long as `messages`."""
@@ -51,7 +48,7 @@ class Conference:
 
     def sum_tied_gradients(self) -> None:
         """All holders of a weight add their gradients in the order of the stages."""
-        ties = {name: tie for name, tie in self._ties.items() if self._own in tie[1]}
+        ties = {name: tie for name, tie in self._shared.items() if self._own in tie[1]}
         own = {name: p.grad.to_dense() for name, (p, _) in ties.items() if p.grad is not None}
         messages = [
             Message(tensors={name: g for name, g in own.items() if stage in ties[name][1]})

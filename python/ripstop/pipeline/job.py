@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ripstop import _core, devices, evaluation, randomness
+from ripstop import _core, data, devices, evaluation, randomness
 from ripstop.errors import UsageError
 from ripstop.job import Call, Job
 from ripstop.loader import Loader
 from ripstop.objective import Forward
-from ripstop.pipeline import passes, survey
+from ripstop.pipeline import passes
 from ripstop.pipeline.conference import Conference
 from ripstop.pipeline.options import Wish
 from ripstop.pipeline.state import StagedState
+from ripstop.pipeline.survey import survey
 from ripstop.source import Order
 from ripstop.state import Stateful
 from ripstop.step import Step
@@ -32,6 +34,7 @@ class SplitJob(Job):
     ) -> None:
         self._wish = wish
         self._forward = forward
+        self._validation: Callable[[], object] | None = None
         super().__init__(*arguments, **options)
 
     def _carry(
@@ -56,9 +59,27 @@ class SplitJob(Job):
     def _pipeline(self) -> _core.PipelineOptions:
         return self._wish.for_core()
 
+    def expect_validation(
+        self, dataset: Any, forward: Callable[[Any], object], loading: Mapping[str, Any]
+    ) -> None:
+        """For the next call, so that its split is tried on a validation batch too."""
+        self._validation = None
+        if dataset is not None:
+            size = loading["batch_size"]
+            source = data.source_for(dataset, size, loading["collate_fn"])
+            first = Order(list(range(min(size, len(dataset)))), seed=0)
+            self._validation = lambda: forward(source.load(first).data)
+
     def _run(self, call: Call) -> Generator[Step, None, None]:
-        state = self._carried
-        state.surveyor = lambda: self._survey(call)
+        state, draws = self._carried, list[_core.Draw]()
+        if (draw := call.draw) is not None:
+
+            def noting_draw(epoch: int, seed: int) -> _core.Draw:
+                draws[:] = [draw(epoch, seed)]
+                return draws[0]
+
+            call = replace(call, draw=noting_draw)
+        state.surveyor = lambda: self._survey(call, draws[0] if draws else None)
         try:
             with closing(super()._run(call)) as steps:
                 for step in steps:
@@ -67,15 +88,16 @@ class SplitJob(Job):
                     step._conference = Conference(step._loop.core, state.stage, state.parameters())
                     yield step
         finally:
-            state.surveyor = None
+            state.surveyor = self._validation = None
 
-    def _survey(self, call: Call) -> _core.Split:
+    def _survey(self, call: Call, draw: _core.Draw | None) -> _core.Split:
         source, engines = call.loader.source, self._engines_in(0)
-        # A batch sampler is drawn only once for each epoch. Two samples are enough for BatchNorm.
-        size = 0 if source.streamed else min(call.batch_size or 2, len(call.dataset))
-        first = Order(list(range(size)), seed=0, shards=engines)
+        if draw is not None:
+            samples = draw.samples[: call.batch_size or draw.ends[0]]
+        else:
+            samples = [] if source.streamed else [*range(len(call.dataset))[: call.batch_size]]
         with randomness.preserved():
-            batch = source.load(first).data
+            batch = source.load(Order(samples, seed=0, shards=engines)).data
 
         def loss() -> Tensor:
             value = self._forward(devices.move(batch, torch.device("cpu"), copy=True)).loss
@@ -87,7 +109,11 @@ class SplitJob(Job):
             total = torch.cuda.get_device_properties(self.device).total_memory
             capacity = int(_USABLE_SHARE * total)
         state, goal = self._carried, self._wish.goal(engines, capacity)
-        return survey.survey(state.model, state.parameters(), loss, self._wish, goal)
+        try:
+            return survey(state.model, state.parameters(), loss, self._wish, goal, self._validation)
+        except RuntimeError as error:
+            error.add_note("To choose the cuts, the whole model ran on the CPU with one batch.")
+            raise
 
     def compute_gradient(self, step: Step, account: Callable[[Forward], None]) -> None:
         """In place of the inner loop."""

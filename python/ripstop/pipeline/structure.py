@@ -19,6 +19,8 @@ from ripstop.errors import UsageError
 from ripstop.pipeline.blocks import Arguments, intercepted, tensors_in
 from ripstop.pipeline.message import Message
 
+_CHECKPOINTED = "it runs in torch's checkpoint, for which Pipeline(recompute=True) can stand in"
+
 
 @dataclass
 class Layer:
@@ -110,6 +112,9 @@ class _Recorder:
         inputs = flowing or {path: t for path, t in floats.items() if not t.requires_grad}
         start = torch._C._autograd._get_sequence_nr()
         layer = Layer(name, self._blocks[name], start, sources, list(inputs))
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if not torch._C._is_fwd_grad_enabled() or (hooks and hooks[0] != self.count):
+            layer.obstacle = _CHECKPOINTED
         self.layers.append(layer)
         self._counted.clear()
         result = run(arguments)
@@ -150,7 +155,8 @@ def _follow_graph(structure: Structure, root: Any) -> None:
             origin = layer_of(source)
             for layer in layers[origin + 1 : layer_of(node) + 1]:
                 if (source, output) not in layer.sources:
-                    layer.obstacle = f"a result of {layers[origin].name} goes past it"
+                    past = f"a result of {layers[origin].name} goes past it"
+                    layer.obstacle = layer.obstacle or past
             if source not in seen:
                 seen.add(source)
                 pending.append(source)

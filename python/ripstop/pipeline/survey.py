@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ripstop import _core
 from ripstop.errors import UsageError
+from ripstop.evaluation import evaluating
 from ripstop.pipeline.blocks import blocks_of
 from ripstop.pipeline.layout import Cut, Layout
 from ripstop.pipeline.options import Wish
@@ -21,8 +22,9 @@ def survey(
     loss: Callable[[], Tensor],
     wish: Wish,
     goal: _core.PartitionGoal,
+    validate: Callable[[], object] | None = None,
 ) -> _core.Split:
-    """`parameters` has the names of the state, and `loss` runs the model on the same batch."""
+    """`parameters` has the state's names. `loss` and `validate` each run the model on one batch."""
     trial = Trial(model, parameters, loss)
     blocks = blocks_of(model, wish.split_at)
     with trial.fresh():
@@ -36,6 +38,9 @@ def survey(
     where = " and ".join(cut.block for cut in layout.cuts)
     try:
         difference = trial.difference(layout)
+        if validate is not None:  # Or it would fail only after an epoch.
+            with evaluating(model):
+                trial.fly(layout, validate)
     except Exception as error:
         error.add_note(f"It happened with the model cut before {where}. Try another split_at.")
         raise
@@ -43,7 +48,7 @@ def survey(
         raise UsageError(
             f"the model cannot be cut before {where}: {difference} then differs from the whole "
             "model's. Something passes the cut other than as an argument of that module, such as "
-            "an attribute or a detached tensor. Pass it so, or choose another cut with split_at."
+            "an attribute, a buffer or a detached tensor. Pass it so, or choose another cut with split_at."
         )
     return _core.split_of(layers, firsts, goal, layout.text())
 

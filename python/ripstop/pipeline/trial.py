@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,6 +21,7 @@ from ripstop.pipeline.stage import Flight, Stage
 from ripstop.tensors import memory_of, packed
 
 _ROUNDING = 1e-2  # Of a norm. It leaves room for bfloat16.
+_Results = dict[str, Tensor]
 
 
 def absent(parameter: Tensor, device: torch.device) -> Tensor:
@@ -37,7 +38,7 @@ class _Print:
     @classmethod
     def of(cls, tensor: Tensor) -> "_Print":
         plain = packed("a gradient", tensor)
-        wide = plain.float() if plain.itemsize < 4 else plain
+        wide = plain if plain.is_complex() or plain.dtype == torch.float64 else plain.float()
         return cls(zlib.crc32(memory_of(plain)), float(torch.linalg.vector_norm(wide)))
 
     def is_near(self, other: "_Print") -> bool:
@@ -58,9 +59,12 @@ class Trial:
 
     @contextmanager
     def fresh(self) -> Iterator[None]:
-        with randomness.preserved(), BufferCopies(slots_of(self._model)).in_use():
+        with randomness.preserved(), self._buffers().in_use():
             randomness.reseed(0)
             yield
+
+    def _buffers(self) -> BufferCopies:
+        return BufferCopies(slots_of(self._model))
 
     @contextmanager
     def _taking_gradients(
@@ -116,34 +120,50 @@ class Trial:
 
     def difference(self, layout: Layout) -> str | None:
         """What the split model computes differently from the whole, if anything."""
-        tied = [n for n in self._parameters if len(layout.holders[n]) > 1]
-        whole = self._prints(self._run_whole, tied)
+        tied = [name for name in self._parameters if len(layout.holders[name]) > 1]
+        whole = self._prints(lambda: self._run_whole(layout), tied)
         split = self._prints(lambda: self._run_split(layout), tied)
         unequal = [name for name in whole | split if whole.get(name) != split.get(name)]
+        rounded = set(map(_gradient_of, tied))
         # Some kernels do not even repeat their own bits.
-        again = self._prints(self._run_whole, tied) if set(unequal) - set(tied) else whole
-        for name in unequal:
-            rounds = name in tied or again != whole
-            if not (
-                rounds and name in whole and name in split and whole[name].is_near(split[name])
-            ):
-                return name if name == "the loss" else f"the gradient of {name.partition('.')[2]}"
-        return None
+        if set(unequal) - rounded and self._prints(lambda: self._run_whole(layout), tied) != whole:
+            rounded = set(unequal)
+        rounded &= whole.keys() & split.keys()
+        return next(
+            (n for n in unequal if n not in rounded or not whole[n].is_near(split[n])), None
+        )
 
-    def _prints(self, run: Callable[[], Tensor], tied: Collection[str]) -> dict[str, _Print]:
+    def _prints(self, run: Callable[[], _Results], tied: Collection[str]) -> dict[str, _Print]:
         prints: dict[str, _Print] = {}
 
         def take(name: str, gradient: Tensor) -> None:
-            prints[name] = _Print.of(gradient)
+            prints[_gradient_of(name)] = _Print.of(gradient)
 
         with self.fresh(), self._taking_gradients(take, but=tied):
-            loss = _Print.of(run())
-        return {"the loss": loss} | prints
+            results = run()
+        return {name: _Print.of(tensor) for name, tensor in results.items()} | prints
 
-    def _run_whole(self) -> Tensor:
-        return _backward(self._loss())
+    def _run_whole(self, layout: Layout) -> _Results:
+        buffers = self._buffers()
+        with buffers.in_use():
+            loss = _backward(self._loss())
+        return _results(loss, [buffers] * (len(layout.cuts) + 1), layout)
 
-    def _run_split(self, layout: Layout) -> Tensor:
+    def _run_split(self, layout: Layout) -> _Results:
+        buffers = [self._buffers() for _ in range(len(layout.cuts) + 1)]
+        flights = self.fly(layout, self._loss, buffers)
+        with buffers[-1].in_use():
+            loss = _backward(flights[-1].result)
+        while len(flights) > 1:
+            answer = flights.pop().answer()
+            with buffers[len(flights) - 1].in_use():
+                flights[-1].backward(answer)
+        return _results(loss, buffers, layout)
+
+    def fly(
+        self, layout: Layout, call: Callable[[], Any], buffers: Sequence[BufferCopies] = ()
+    ) -> list[Flight]:
+        """The forward pass of each stage, without the parameters of the others."""
         cpu = torch.device("cpu")
         flights: list[Flight] = []
         for number in range(len(layout.cuts) + 1):
@@ -154,17 +174,25 @@ class Trial:
                 for parameter in kept:
                     parameter.data = absent(parameter, cpu)
                 randomness.reseed(0)
-                flights.append(
-                    Stage(self._model, layout, number, cpu).forward(self._loss, received)
-                )
+                with (buffers[number] if buffers else self._buffers()).in_use():
+                    flights.append(Stage(self._model, layout, number, cpu).forward(call, received))
             finally:
                 for parameter, data in kept.items():
                     parameter.data = data
-        loss = _backward(flights[-1].result)
-        while len(flights) > 1:
-            answer = flights.pop().answer()
-            flights[-1].backward(answer)
-        return loss
+        return flights
+
+
+def _gradient_of(name: str) -> str:
+    return f"the gradient of {name.removeprefix('model.')}"
+
+
+def _results(loss: Tensor, buffers: Sequence[BufferCopies], layout: Layout) -> _Results:
+    return {"the loss": loss} | {
+        f"the buffer {name} in stage {stage}": buffer
+        for stage, own in enumerate(buffers)
+        for name, buffer in own.current().items()
+        if stage in layout.holders.get(f"model.{name}", [stage])
+    }
 
 
 def _backward(loss: Tensor) -> Tensor:

@@ -26,10 +26,13 @@ data = torch.utils.data.TensorDataset(torch.randn(200, 1, 6, 6), torch.randint(3
 model = nn.Sequential(
     nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Flatten(), nn.Linear(64, 3)
 )
+if probe.option("by_hand"):
+    model[:4].to("cuda:0")
+    model[4].to("cuda:1").register_forward_pre_hook(lambda _, inputs: inputs[0].to("cuda:1"))
 trainer = ripstop.Trainer(
     model,
     torch.optim.Adagrad(model.parameters()),
-    Loss(torch.tensor([1.0, 2.0, 3.0])),
+    Loss(None if probe.option("by_hand") else torch.tensor([1.0, 2.0, 3.0])),
     engines=5,
     precision="fp16",
     callbacks=[Watch()],

@@ -25,6 +25,8 @@ class Watch(ripstop.Callback):
             )
         for point in ("update", f"{self.name} update"):
             probe.reach(point)
+        if probe.reach("save"):
+            trainer.model.state_dict()
         if probe.reach("drift"):
             trainer.job.state["worker"] = probe.WORKER
 
@@ -57,7 +59,7 @@ def train(name):
         engines=probe.option("engines", 5),
         scheduler=torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3),
         clip_norm=0.3,
-        callbacks=[Watch(name)],
+        callbacks=[Watch(name), *case.options.pop("callbacks", [])],
         checkpoint_every=probe.option("checkpoint_every"),
         stages=probe.option("stages", 1),
         split_at=probe.option("split_at", {}).get(name),
@@ -69,15 +71,14 @@ def train(name):
     for _ in range(probe.option("calls", 1)):
         probe.step = -1
         epochs, workers = probe.option("epochs", 2), probe.option("loader_workers", 0)
-        history += trainer.fit(
-            case.samples, case.samples[:9], epochs=epochs, loader_workers=workers, **loading
-        )
+        data = {"train_set": case.samples, "val_set": case.samples[:9], **loading, **case.order}
+        history += trainer.fit(**data, epochs=epochs, loader_workers=workers)
         optimizer.param_groups[0]["lr"] /= 2
     if ripstop.is_leader():
         tensors = {n: t.contiguous().clone() for n, t in model.state_dict().items()}
         tensors |= {f"best.{n}": t.contiguous() for n, t in trainer.best.state_dict.items()}
         save_file({n: t.clone() for n, t in tensors.items()}, probe.SCRATCH / f"{name}.safetensors")
-    afterwards = trainer.evaluate(case.samples[9:20], **loading)
+    afterwards = trainer.evaluate(case.samples[9:20:2], **loading)
     return {"digest": ripstop.digest(model), "history": history, "afterwards": afterwards}
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import ripstop
+
 VOCABULARY = 61
 
 
@@ -17,6 +19,7 @@ class Case:
     loss_fn: object = None
     collate_fn: object = None
     options: dict = field(default_factory=dict)
+    order: dict = field(default_factory=dict)
     optimizer: object = lambda parameters: torch.optim.AdamW(parameters, lr=2e-3)
 
 
@@ -93,8 +96,65 @@ def gpt2():
     return _transformer("GPT2", "LMHeadModel", labelled=False)
 
 
+def lora():
+    """With recomputation by transformers, from a stream."""
+    import peft
+
+    case = llama()
+    case.model.gradient_checkpointing_enable()
+    config = peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj", "v_proj"])
+    case.model = peft.get_peft_model(case.model, config)
+    case.order = {"train_set": ripstop.Stream(lambda i, n: Shard(case.samples[: 45 - i][i::n]))}
+    return case
+
+
+@dataclass
+class Shard:
+    rows: list
+    at: int = 0
+
+    def __iter__(self):
+        while self.at < len(self.rows):
+            self.at += 1
+            yield self.rows[self.at - 1]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class Thaw(ripstop.Callback):
+    def on_epoch_begin(self, trainer, epoch):
+        trainer.model[0].weight.requires_grad_(epoch > 0)
+
+
+def thawing():
+    """Its tied weight is frozen until a callback frees it."""
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    model[2].weight = model[0].weight
+    return Case(model, points(3), F.cross_entropy, options={"callbacks": [Thaw()]})
+
+
+def sampled():
+    """Only batches of its sampler can be stacked, and that never repeats itself."""
+
+    class Buckets:
+        generator = torch.Generator().manual_seed(0)
+
+        def __iter__(self):
+            order = torch.randperm(22, generator=self.generator).tolist()
+            return ([2 * i + 4, 2 * i + 6] if i % 2 else [2 * i + 5, 2 * i + 7] for i in order)
+
+    case = residual()
+    case.samples = [(torch.randn(3 + i % 2, 6), i % 3) for i in range(50)]
+    case.order = {"batch_sampler": Buckets(), "batch_size": None, "eval_batch_size": 1}
+    return case
+
+
 class Residual(nn.Module):
-    """Its own forward uses each block's input again, and draws from Python's generator."""
+    """Its own forward uses each block's input again."""
 
     def __init__(self):
         super().__init__()

@@ -1,0 +1,117 @@
+"""Measure roberta-base's shape in two stages: its speed against two peers, and its memory.
+
+All contenders have the cut that Ripstop chooses, and take turns as in step_time.py.
+"""
+
+import argparse
+import json
+import os
+import random
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+
+from safetensors.torch import save_file
+
+import summary
+from launchers import ALLOCATOR, ENVIRONMENT, HERE, TIMEOUT_S, launch, ripstop_run
+from stages_workers import LAYER, Plan, roberta
+from turns import Turns
+
+SCRIPT = str(HERE / "stages_workers.py")
+RIPSTOP, SERIAL, TORCH = "Ripstop, 1F1B", "one stage at a time", "torch.distributed.pipelining"
+
+
+@contextmanager
+def contender(plan: Plan, *, ours: bool) -> Iterator[Turns]:
+    script, folder = [SCRIPT, json.dumps(asdict(plan))], Path(f"{plan.address}.run")
+    lines = [["stages_workers", script[1], str(rank)] for rank in range(2)]
+    with closing(Turns(Path(plan.address), 2)) as turns, ExitStack() as stack:
+        processes = [
+            stack.enter_context(launch(line, folder.with_suffix(f".{index}.log")))
+            for index, line in enumerate([[*ripstop_run(folder, 2), *script]] if ours else lines)
+        ]
+        try:
+            turns.accept(lambda: all(process.poll() is None for process in processes))
+            yield turns
+        finally:
+            turns.close()
+        if any(statuses := [process.wait(timeout=TIMEOUT_S) for process in processes]):
+            raise RuntimeError(f"a contender exited with {statuses}")
+
+
+def cut_in(run: Path) -> int:
+    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    stages = next(event["stages"] for event in events if event["event"] == "split")
+    return int(stages[1]["first_layer"].removeprefix(LAYER))
+
+
+def measure_speed(folder: Path, rounds: int) -> str:
+    with ExitStack() as stack:
+        turns = {RIPSTOP: stack.enter_context(contender(Plan(str(folder / "ours")), ours=True))}
+        plan = Plan(str(folder / "torch"), cut=cut_in(folder / "ours.run"))
+        turns[TORCH] = stack.enter_context(contender(plan, ours=False))
+        plan = replace(plan, address=str(folder / "serial"), pipeline={"schedule": "serial"})
+        turns[SERIAL] = stack.enter_context(contender(plan, ours=True))
+        times_s: dict[str, list[float]] = {name: [] for name in turns}
+        rng = random.Random(0)
+        for _ in range(rounds):
+            for name in rng.sample(list(turns), len(turns)):
+                times_s[name].append(turns[name].step_time_s(1))
+    rows = [
+        [
+            name,
+            f"{median(own):.2f}",
+            "" if name == RIPSTOP else summary.ratio(own, times_s[RIPSTOP]),
+        ]
+        for name, own in times_s.items()
+    ]
+    table = summary.table(["contender", "s a step", "Ripstop is faster by"], rows)
+    return f"{table}\n\n{rounds} rounds, cut before encoder layer {plan.cut}."
+
+
+def peaks_mb(plan: Plan) -> list[float]:
+    """The greatest of any worker: up to the last step, and up to the end of `fit`."""
+    folder = Path(f"{plan.address}.run")
+    line = [*ripstop_run(folder, plan.stages), SCRIPT, json.dumps(asdict(plan))]
+    with launch(line, folder.with_suffix(".log")) as job:
+        if status := job.wait(timeout=TIMEOUT_S):
+            raise RuntimeError(f"ripstop run exited with {status}")
+    notes = [map(float, note.split()) for note in Path(plan.address).read_text().splitlines()]
+    return [max(column) for column in zip(*notes, strict=True)]
+
+
+def measure_memory(folder: Path) -> str:
+    weights = folder / "model.safetensors"
+    save_file(roberta().state_dict(), weights)
+    rows = []
+    for built, file in (("in memory", None), ("on the meta device", str(weights))):
+        whole = Plan(str(folder / f"whole {built}"), stages=1, weights=file, steps=2)
+        halves = replace(
+            whole, address=str(folder / built), stages=2, pipeline={"balance": "memory"}
+        )
+        pairs = zip(peaks_mb(halves), peaks_mb(whole), strict=True)
+        rows.append([built, *(f"{a:,.0f} of {b:,.0f} MB = {a / b:.2f}" for a, b in pairs)])
+    return summary.table(["model built", "peak in training", "with the last checkpoint"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["speed", "memory"])
+    options = parser.parse_args()
+    os.environ.update({k: v for k, v in ENVIRONMENT.items() if k not in ALLOCATOR})
+    with tempfile.TemporaryDirectory(prefix="ripstop-bench-") as folder:
+        if options.only != "speed":
+            print(f"### Memory of a stage\n\n{measure_memory(Path(folder))}\n", flush=True)
+        if options.only != "memory":
+            os.environ.update(ENVIRONMENT, PYTHONPATH=str(HERE))
+            print(f"### Two stages\n\n{measure_speed(Path(folder), options.rounds)}\n")
+    print(summary.machine())
+
+
+if __name__ == "__main__":
+    main()
