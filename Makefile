@@ -33,6 +33,7 @@ configure-%: .venv/.ready cpp-packages
 test-python: build
 	@scripts/setup.sh browser
 	@scripts/setup.sh mpi
+	@python -m compileall -q python tests/python/scripts
 	pytest -n 2
 
 # As root, best on a machine that can be thrown away: it installs Slurm and an ssh server.

@@ -33,6 +33,14 @@ std::pair<Outcome, int> run(const RunSettings& settings,
   return {result.outcome, result.signal};
 }
 
+/// Python still shuts down as usual, and C's exit handlers run. Only the extensions' last hooks,
+/// which come between the two, do not.
+void exit_before_leak_checks(int status) {
+  static int chosen = 0;
+  chosen = status;
+  Py_AtExit([] { std::exit(chosen); });  // NOLINT(concurrency-mt-unsafe): as Python itself would.
+}
+
 }  // namespace
 
 void bind_agent(nb::module_& module) {
@@ -62,6 +70,7 @@ void bind_agent(nb::module_& module) {
   module.def("check_settings", &check_settings);
   module.def("run_agent", &run);
   module.def("serve_forks", &serve_forks);
+  module.def("exit_before_leak_checks", &exit_before_leak_checks);
   module.def("job_status", &job_status, WithoutGil());
   module.def("scale_job", &scale_job, WithoutGil());
   module.def("overrule_job", &overrule_job, WithoutGil());

@@ -1,6 +1,5 @@
 """The process that `ripstop run` starts. It imports torch once, and forks each worker."""
 
-import atexit
 import gc
 import os
 import signal
@@ -21,10 +20,25 @@ def main(prepare: Callable[[Path], None]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     _preload()
     worker_id = _core.serve_forks(os.fork)
-    if worker_id is not None:
+    if worker_id is None:
+        _core.exit_before_leak_checks(0)
+    else:
         os.environ["RIPSTOP_WORKER"] = str(worker_id)
-        with suppress(Dismissed, JobFailed):  # The launcher says why.
-            _work(prepare)
+        status = 0
+        try:
+            with suppress(Dismissed, JobFailed):  # The launcher says why.
+                _work(prepare)
+        except BaseException as error:
+            status = _status_after(error)
+            raise
+        finally:
+            # Collecting what was frozen would take a second, and extensions would call it a leak.
+            _core.exit_before_leak_checks(status)
+
+
+def _status_after(error: BaseException) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code if isinstance(code, int) else int(code is not None)
 
 
 def _preload() -> None:
@@ -35,7 +49,6 @@ def _preload() -> None:
 
     # The collector would otherwise write to these objects, and so copy their pages.
     gc.freeze()
-    atexit.register(gc.unfreeze)  # Some extensions report what is never collected as a leak.
     gc.enable()
 
 

@@ -181,3 +181,19 @@ def test_a_folder_without_a_job_is_named_in_the_error(tmp_path, arguments):
     assert result.returncode in (1, 2)
     assert str(tmp_path) in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_worker_exits_as_python_would(start, tmp_path):
+    script = tmp_path / "untidy.py"
+    script.write_text(
+        "import atexit, ctypes\n"
+        "left_open = open('kept.txt', 'w')\n"
+        "left_open.write('flushed')\n"
+        "atexit.register(print, 'from atexit')\n"
+        "ctypes.CDLL(None).printf(b'from C')\n"
+    )
+    run = start(script, workers=1).finish()
+    assert (run.scratch / "kept.txt").read_text() == "flushed"
+    assert "from atexit" in run.stdout
+    assert "from C" in run.stdout
+    assert "leak" not in run.stderr
