@@ -67,7 +67,8 @@ def state() -> tuple[list[Tensor], list[Any]]:
 def set_state(tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
     keys, words, *torch_states = tensors
     version, gauss, *numpy_rest = values
-    np.random.set_state(("MT19937", keys.numpy(), *numpy_rest))
+    numpy_state: Any = ("MT19937", keys.numpy(), *numpy_rest)
+    np.random.set_state(numpy_state)
     random.setstate((version, tuple(words.tolist()), gauss))
     for generator, saved in zip(
         (torch.default_generator, *_on_devices), torch_states, strict=False

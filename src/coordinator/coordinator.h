@@ -58,9 +58,9 @@ struct Succession {
 /// end of a call. Every input only records a fact; `advance` then does whatever has become
 /// possible. That is why a worker may be lost between any two inputs.
 ///
-/// coordinator.cpp has the inputs, barriers.cpp the way forward, departures.cpp the losses,
-/// hosts.cpp the hosts' coming and going, stages.cpp split models, and monitor.cpp the monitor
-/// process.
+/// coordinator.cpp has the inputs, barriers.cpp the way forward, states.cpp audits and captures,
+/// departures.cpp the losses, hosts.cpp the hosts' coming and going, stages.cpp split models, and
+/// monitor.cpp the monitor process.
 class Coordinator {
  public:
   /// `manifest` is the checkpoint to resume, or an empty one. Either way it has the run's seed and

@@ -11,14 +11,14 @@ namespace {
 Route await_route(Session& session) {
   ToWorker message = session.receive();
   if (auto* route = std::get_if<Route>(&message)) return std::move(*route);
-  throw Interruption{std::move(message)};
+  throw Interruption(std::move(message));
 }
 
 }  // namespace
 
 std::optional<Task> Job::Impl::take_task() {
   Pass& current = pass.value();
-  if (interruption) throw Interruption{*std::exchange(interruption, std::nullopt)};
+  if (interruption) throw Interruption(*std::exchange(interruption, std::nullopt));
   if (!std::exchange(routed, true)) {
     // Any other order would keep all activations of an evaluation.
     executor.begin(await_route(session), current.evaluates() ? Schedule::kOneForwardOneBackward
@@ -76,7 +76,7 @@ std::vector<Snapshot> Job::Impl::confer(std::span<const Snapshot> messages) {
       ToWorker verdict = session.receive();
       while (std::holds_alternative<Post>(verdict)) verdict = session.receive();
       if (std::holds_alternative<Commit>(verdict)) break;
-      throw Interruption{std::move(verdict)};
+      throw Interruption(std::move(verdict));
     } catch (const Interruption& interruption) {
       answer = session.start_over(interruption.message);
     }

@@ -67,7 +67,7 @@ void Pass::handle(ToWorker message) {
   } else if (const auto* order = std::get_if<Exchange>(&message)) {
     if (std::optional<ToWorker> next = exchange(*order)) handle(session_.accept(std::move(*next)));
   } else if (is_any<Recall, Restart>(message)) {
-    if (session_.stage()) throw Interruption{std::move(message)};
+    if (session_.stage()) throw Interruption(std::move(message));
     begin(std::get<Plan>(session_.start_over(message)));
   } else if (!std::holds_alternative<Post>(message)) {
     accept(std::get<Commit>(std::move(message)));

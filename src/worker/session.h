@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -21,7 +22,9 @@ namespace ripstop {
 std::shared_ptr<const Buffer> publish(Link& link, const Snapshot& snapshot);
 
 /// Ends a pass through a split model: `Session::start_over` must be given the message.
-struct Interruption {
+struct Interruption : std::exception {
+  explicit Interruption(ToWorker message) : message(std::move(message)) {}
+
   ToWorker message;
 };
 

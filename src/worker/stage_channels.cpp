@@ -56,7 +56,7 @@ bool StageChannels::is_neighbour(std::uint32_t rank) const {
 }
 
 void StageChannels::throw_if_interrupted() {
-  if (auto& next = party_.value().next) throw Interruption{session_.accept(std::move(*next))};
+  if (auto& next = party_.value().next) throw Interruption(session_.accept(std::move(*next)));
 }
 
 void StageChannels::attend() {

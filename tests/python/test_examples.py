@@ -71,7 +71,8 @@ REVIEWS = [
     [
         ("".join(f"{text}  \t{label}\n" for text, label in REVIEWS), "utf-8"),
         (
-            'My set\r\nid;label;text\r\n\r\n1;1;"""Odd, but fun"\r\n2;0;Dull\x85 and long\r\n3;0;"So-called ""art"""\r\n4;1;Fine',
+            'My set\r\nid;label;text\r\n\r\n1;1;"""Odd, but fun"\r\n'
+            '2;0;Dull\x85 and long\r\n3;0;"So-called ""art"""\r\n4;1;Fine',
             "utf-16",
         ),
     ],

@@ -96,16 +96,16 @@ def test_three_stages_give_the_bits_of_one_although_only_holders_are_killed(star
 
 
 @pytest.mark.parametrize(
-    ("pipeline", "workers", "flags"),
+    ("pipeline", "stages", "workers", "flags"),
     [
-        ({"schedule": "gpipe", "recompute": True}, 3, []),
-        ({"recompute": True}, 4, ["--devices", "cpu:0"]),
-        ({"schedule": "serial"}, 2, []),
+        ({"schedule": "gpipe", "recompute": True}, 3, 5, []),
+        ({"recompute": True}, 2, 4, ["--devices", "cpu:0"]),
+        ({"schedule": "serial"}, 2, 2, []),
     ],
 )
-def test_no_way_of_running_the_stages_changes_a_bit(start, whole, pipeline, workers, flags):
+def test_no_way_of_running_the_stages_changes_a_bit(start, whole, pipeline, stages, workers, flags):
     names = ["residual", "fp16_general" if flags else "sequential"]  # A device has no fused update.
-    options = {"models": names, "stages": 2, "pipeline": pipeline, "loader_workers": 1}
+    options = {"models": names, "stages": stages, "pipeline": pipeline, "loader_workers": 1}
     assert_same(start("split.py", workers=workers, flags=flags, **options).finish(), whole, names)
 
 

@@ -67,7 +67,7 @@ class GradientPass:
             if self._recompute:
                 held.kept_input = received.copy()
             # Unlike no_grad, this leaves the choice of kernels as it is.
-            forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+            forgetting = torch.autograd.graph.saved_tensors_hooks(_forget, _forget)
             with forgetting if self._recompute else nullcontext():
                 self._fly(held, task.batch.compute_seed, received)
         self._loop.core.hand_on(held.flight.onward.raw())
@@ -104,6 +104,10 @@ class GradientPass:
         engine = task.batch.engine
         step._submit(engine, body, Outgoing(held.buffers.current() if engine == 0 else {}))
         self._loop.gradients.clear()
+
+
+def _forget(_: object) -> Any:
+    return None
 
 
 def evaluate(

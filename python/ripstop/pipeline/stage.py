@@ -40,7 +40,8 @@ class Flight:
             if entry is not None and output.requires_grad
         ]
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            outputs, gradients = zip(*pairs, strict=True)
+            torch.autograd.backward(outputs, gradients)
 
     def answer(self) -> Message:
         """For the stage before, once the backward pass has run."""
@@ -135,7 +136,8 @@ class _Run:
         }
 
     def _enter(self, arguments: Arguments) -> Arguments:
-        received, present, replaced = self._received, tensors_in(arguments), {}
+        received, present = self._received, tensors_in(arguments)
+        replaced: dict[str, Tensor] = {}
         caught = self.flight.input_gradients
         anchor = torch.empty(0, requires_grad=True)
         for paths, entry, requires_grad in received.head["inputs"]:

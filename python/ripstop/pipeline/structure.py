@@ -164,9 +164,10 @@ def _follow_graph(structure: Structure, root: Any) -> None:
 
 def _place_parameters(structure: Structure, parameters: Collection[Tensor]) -> None:
     for index, layer in enumerate(structure.layers):
-        for parameter in layer.block.parameters():
-            structure.users.setdefault(parameter, set()).add(index)
-    users, latest = {}, 0
+        for own in layer.block.parameters():
+            structure.users.setdefault(own, set()).add(index)
+    users: dict[Tensor, set[int]] = {}
+    latest = 0
     for parameter in parameters:  # One that is unused goes with the one before it.
         users[parameter] = structure.users.get(parameter, {latest})
         latest = max(users[parameter])

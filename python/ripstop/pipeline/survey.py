@@ -48,7 +48,8 @@ def survey(
         raise UsageError(
             f"the model cannot be cut before {where}: {difference} then differs from the whole "
             "model's. Something passes the cut other than as an argument of that module, such as "
-            "an attribute, a buffer or a detached tensor. Pass it so, or choose another cut with split_at."
+            "an attribute, a buffer or a detached tensor. Pass it so, or choose another cut with "
+            "split_at."
         )
     return _core.split_of(layers, firsts, goal, layout.text())
 
