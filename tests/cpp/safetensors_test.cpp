@@ -33,8 +33,17 @@ Snapshot mixed_snapshot() {
 TEST(Safetensors, WritesTheDocumentedBytes) {
   EXPECT_EQ(file_of({.tensors = {{"w", DType::kFloat16, {2}, "abcd"}}, .fields = {{"k", "v"}}}),
             file_of(R"({"__metadata__": {"k": "v"}, )"
-                    R"("w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}       )",
+                    R"("w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}})" +
+                        std::string(31, ' '),
                     "abcd"));
+}
+
+TEST(Safetensors, PutsTensorsOfWholeCacheLinesOnCacheLines) {
+  const std::string line(64, 'x');
+  const std::string file = file_of({.tensors = {{"odd", DType::kFloat64, {1}, line.data()},
+                                                {"whole", DType::kUInt8, {64}, line.data()}}});
+  const Tensor whole = read_safetensors(bytes_of(file)).tensors.at(1);
+  EXPECT_EQ((static_cast<const char*>(whole.data) - file.data()) % 64, 0);
 }
 
 TEST(Safetensors, ReadsBackEveryTensorAlignedAndInOrder) {
