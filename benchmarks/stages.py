@@ -100,7 +100,7 @@ def measure_memory(folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--only", choices=["speed", "memory"])
     options = parser.parse_args()
     os.environ.update({k: v for k, v in ENVIRONMENT.items() if k not in ALLOCATOR})
