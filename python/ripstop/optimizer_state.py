@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ripstop import moments
+from ripstop.tensors import replace_tensors
 from ripstop.values import is_code
 
 
@@ -22,22 +23,15 @@ def capture(
         for index, parameter in zip(saved["params"], group["params"], strict=True)
     }
     state = {names.get(key, key): value for key, value in packed["state"].items()}
+    held = {name: value for name, value in state.items() if holds(name)}
     return packed | {
-        "state": {name: _on_host(value) for name, value in state.items() if holds(name)},
+        # Loading gives each tensor its parameter's device, and they need not all fit on one.
+        "state": replace_tensors(held, Tensor.cpu),
         "param_groups": [
             group | {"params": [names[index] for index in group["params"]]}
             for group in packed["param_groups"]
         ],
     }
-
-
-def _on_host(value: Any) -> Any:
-    """Loading gives each tensor its parameter's device, and they need not all fit on one."""
-    if isinstance(value, Tensor):
-        return value.cpu()
-    if type(value) is dict:
-        return {key: _on_host(item) for key, item in value.items()}
-    return list(map(_on_host, value)) if type(value) is list else value
 
 
 def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], saved: dict[str, Any]) -> None:

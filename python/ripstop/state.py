@@ -61,18 +61,18 @@ class CarriedState:
         others = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
         return named | {f"optimizer.parameter.{i}": p for i, p in enumerate(others)}
 
-    # A split model's state overrides the next six.
-
     def held(self) -> dict[str, Tensor]:
         """The parameters that this worker has."""
-        return self.parameters()
+        return {name: p for name, p in self.parameters().items() if self._holds(name)}
 
     def slots(self) -> list[Slot]:
         """Likewise for the buffers."""
-        return list(slots_of(self.model))
+        return [slot for slot in slots_of(self.model) if self._holds(f"model.{slot.name}")]
+
+    # A split model's state overrides the next four.
 
     def weights(self) -> dict[str, Tensor]:
-        """Likewise for the model's state_dict."""
+        """The part of the model's state_dict that this worker has."""
         return tensors_of(self.model.state_dict())
 
     def _holds(self, name: str) -> bool:

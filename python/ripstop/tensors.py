@@ -2,7 +2,9 @@
 
 import ctypes
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,6 +51,17 @@ def packed(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype not in DTYPE_NAMES:
         raise UsageError(f"{name} has the type {tensor.dtype}, which cannot be stored. Convert it.")
     return tensor
+
+
+def replace_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of nested dicts and lists, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict | list):
+        value = copy(value)
+        for key in value.keys() if isinstance(value, dict) else range(len(value)):
+            value[key] = replace_tensors(value[key], change)
+    return value
 
 
 class Outgoing:

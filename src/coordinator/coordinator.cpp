@@ -157,12 +157,8 @@ void Coordinator::handle(WorkerId worker, const Enter& entry) {
   const bool opens = entry.call == ledger_.current() && !ledger_.open();
   const Ledger::Verdict verdict = ledger_.enter(entry, resuming_);
   for (const std::string& warning : verdict.warnings) warn(warning);
-  if (verdict.mismatch && seat.joined) {
-    fail(fmt::format("worker {} does not agree with the job: {}.", worker, *verdict.mismatch));
-    return;
-  }
   if (verdict.mismatch) {
-    refuse(worker, *verdict.mismatch);
+    disagree(worker, *verdict.mismatch);
     return;
   }
   if (!accept_stages(worker, entry)) return;
@@ -175,6 +171,14 @@ void Coordinator::handle(WorkerId worker, const Enter& entry) {
     send(worker, Admit{.threads = ledger_.manifest().threads});
   } else {
     seat.phase = Phase::kWaiting;
+  }
+}
+
+void Coordinator::disagree(WorkerId worker, const std::string& mismatch) {
+  if (roster_.at(worker).joined) {
+    fail(fmt::format("worker {} does not agree with the job: {}.", worker, mismatch));
+  } else {
+    refuse(worker, mismatch);
   }
 }
 

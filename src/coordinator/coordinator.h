@@ -178,6 +178,8 @@ class Coordinator {
   void handle(WorkerId worker, const Failed& failed);
   void fail_engine(WorkerId worker, const Failed& failed);
   void refuse(WorkerId worker, const std::string& mismatch);
+  /// Refuses a newcomer, and fails the job for a worker that has already trained in it.
+  void disagree(WorkerId worker, const std::string& mismatch);
   void finish_script(WorkerId worker, bool led);
   void dismiss(WorkerId worker);
   void lose(WorkerId worker, std::string_view cause, const std::string& message, bool by_signal);

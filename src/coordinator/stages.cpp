@@ -46,14 +46,9 @@ bool Coordinator::accept_stages(WorkerId worker, const Enter& entry) {
   }
   if (!stages_) stages_ = entry.stages;
   if (entry.stages == *stages_) return true;
-  const std::string mismatch =
-      fmt::format("it runs with stages={0} and this script asks for {1}.\nUse stages={0}", *stages_,
-                  entry.stages);
-  if (roster_.at(worker).joined) {
-    fail(fmt::format("worker {} does not agree with the job: {}.", worker, mismatch));
-  } else {
-    refuse(worker, mismatch);
-  }
+  disagree(worker,
+           fmt::format("it runs with stages={0} and this script asks for {1}.\nUse stages={0}",
+                       *stages_, entry.stages));
   return false;
 }
 

@@ -45,7 +45,7 @@ class GradientPass:
     ) -> None:
         assert state.stage is not None
         self._step, self._loop = step, step._loop
-        self._state, self._stage = state, state.stage
+        self._slots, self._stage = state.slots(), state.stage
         self._forward, self._account = forward, account
         self._recompute = recompute
 
@@ -61,7 +61,7 @@ class GradientPass:
                     held[task.batch.engine] = self._go_forward(task)
 
     def _go_forward(self, task: _core.Task) -> _Held:
-        held = _Held(self._step._load(task.batch), BufferCopies(self._state.slots()), Flight())
+        held = _Held(self._step._load(task.batch), BufferCopies(self._slots), Flight())
         if held.body.loaded.samples:
             received = Message.view(task.received)
             if self._recompute:
@@ -78,16 +78,15 @@ class GradientPass:
 
     def _fly(self, held: _Held, seed: int, received: Message) -> None:
         randomness.reseed(seed)
-        batch = devices.move(held.body.loaded.data, self._loop.device)
-        if self._recompute:  # The model may change it in place.
-            batch = devices.move(batch, self._loop.device, copy=True)
+        # The model may change in place what has to serve again.
+        batch = devices.move(held.body.loaded.data, self._loop.device, copy=self._recompute)
         with held.buffers.in_use():
             held.flight = self._stage.forward(lambda: self._forward(batch), received)
 
     def _go_back(self, task: _core.Task, held: _Held) -> None:
         step, body = self._step, held.body
         if held.kept_input is not None:
-            held.buffers = BufferCopies(self._state.slots())
+            held.buffers = BufferCopies(self._slots)
             self._fly(held, task.batch.compute_seed, held.kept_input)
         with held.buffers.in_use():
             if self._stage.is_last and body.loaded.samples:

@@ -9,13 +9,12 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ripstop import _core
-from ripstop.buffers import Slot
 from ripstop.errors import UsageError
 from ripstop.pipeline.layout import Layout
 from ripstop.pipeline.stage import Stage
 from ripstop.pipeline.trial import absent
 from ripstop.state import CarriedState, Stateful
-from ripstop.tensors import RawSnapshot, is_aligned, is_borrowed, storable
+from ripstop.tensors import RawSnapshot, is_aligned, is_borrowed, replace_tensors, storable
 from ripstop.weights import plain_name
 
 _CPU = torch.device("cpu")
@@ -58,12 +57,6 @@ class StagedState(CarriedState):
             layout = Layout.read(self._split.layout)
             self.stage = Stage(self.model, layout, assignment.stage, self.device)
             self._foreign = layout.foreign_to(assignment.stage)
-
-    def held(self) -> dict[str, Tensor]:
-        return {name: p for name, p in self.parameters().items() if name not in self._foreign}
-
-    def slots(self) -> list[Slot]:
-        return [slot for slot in super().slots() if f"model.{slot.name}" not in self._foreign]
 
     def spoilt_parameter(self) -> str | None:
         """Looking through a whole model would read what is only mapped."""
@@ -168,10 +161,4 @@ def _refuse(*_: object) -> None:
 
 
 def _owned(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.clone() if is_borrowed(value) else value
-    if isinstance(value, dict):
-        value.update({key: _owned(item) for key, item in value.items()})
-    elif isinstance(value, list):
-        value[:] = map(_owned, value)
-    return value
+    return replace_tensors(value, lambda tensor: tensor.clone() if is_borrowed(tensor) else tensor)
