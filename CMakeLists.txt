@@ -39,7 +39,8 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(ripstop_core STATIC ${core_sources})
 unity_by_directory(ripstop_core)
-set_source_files_properties(src/base/boost_json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(src/base/boost_json.cpp src/net/websocket.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ripstop_core PUBLIC include src)
 target_compile_features(ripstop_core PUBLIC cxx_std_20)
 # A fused multiply-add rounds once instead of twice, so contraction would make the bits of a sum

@@ -22,7 +22,8 @@ from stages_workers import LAYER, Plan, roberta
 from turns import Turns
 
 SCRIPT = str(HERE / "stages_workers.py")
-RIPSTOP, SERIAL, TORCH = "Ripstop, 1F1B", "one stage at a time", "torch.distributed.pipelining"
+RIPSTOP, EAGER = "Ripstop, 1F1B", "Ripstop, eager 1F1B"
+SERIAL, TORCH = "one stage at a time", "torch.distributed.pipelining"
 
 
 @contextmanager
@@ -54,22 +55,19 @@ def measure_speed(folder: Path, rounds: int) -> str:
         turns = {RIPSTOP: stack.enter_context(contender(Plan(str(folder / "ours")), ours=True))}
         plan = Plan(str(folder / "torch"), cut=cut_in(folder / "ours.run"))
         turns[TORCH] = stack.enter_context(contender(plan, ours=False))
-        plan = replace(plan, address=str(folder / "serial"), pipeline={"schedule": "serial"})
-        turns[SERIAL] = stack.enter_context(contender(plan, ours=True))
+        for name, schedule in ((EAGER, "eager"), (SERIAL, "serial")):
+            plan = replace(plan, address=str(folder / schedule), pipeline={"schedule": schedule})
+            turns[name] = stack.enter_context(contender(plan, ours=True))
         times_s: dict[str, list[float]] = {name: [] for name in turns}
         rng = random.Random(0)
         for _ in range(rounds):
             for name in rng.sample(list(turns), len(turns)):
                 times_s[name].append(turns[name].step_time_s(1))
     rows = [
-        [
-            name,
-            f"{median(own):.2f}",
-            "" if name == RIPSTOP else summary.ratio(own, times_s[RIPSTOP]),
-        ]
+        [name, f"{median(own):.2f}", *(summary.ratio(own, times_s[o]) for o in (RIPSTOP, EAGER))]
         for name, own in times_s.items()
     ]
-    table = summary.table(["contender", "s a step", "Ripstop is faster by"], rows)
+    table = summary.table(["contender", "s a step", "over 1F1B's", "over eager 1F1B's"], rows)
     return f"{table}\n\n{rounds} rounds, cut before encoder layer {plan.cut}."
 
 

@@ -69,5 +69,7 @@ void bind_launch(nb::module_& module);
 void bind_report(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_named(nb::module_& module);
+void bind_sites(nb::module_& module);
+void bind_experiments(nb::module_& module);
 
 }  // namespace ripstop::python

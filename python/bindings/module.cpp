@@ -87,4 +87,7 @@ NB_MODULE(_core, module) {
   python::bind_report(module);
   python::bind_group(module);
   python::bind_named(module);
+  nanobind::module_ federated = module.def_submodule("federated");
+  python::bind_sites(federated);
+  python::bind_experiments(federated);
 }

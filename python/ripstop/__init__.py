@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ripstop.errors import JobFailed, MismatchError, RipstopError, StorageError, UsageError
 
 if TYPE_CHECKING:
-    from ripstop import compat
+    from ripstop import compat, federated
     from ripstop.callback import Callback
     from ripstop.data import steps_per_epoch
     from ripstop.job import Job
@@ -44,6 +44,7 @@ __all__ = [
     "UsageError",
     "compat",
     "digest",
+    "federated",
     "is_leader",
     "load_weights",
     "once",
@@ -74,8 +75,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "compat":
-            return import_module("ripstop.compat")
+        if name in ("compat", "federated"):
+            return import_module(f"ripstop.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'ripstop' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"ripstop.{_MODULES[name]}"), name)

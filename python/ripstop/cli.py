@@ -13,6 +13,7 @@ from pathlib import Path
 from ripstop import _core
 from ripstop.display import plain
 from ripstop.errors import RipstopError
+from ripstop.federated import hub_command, node_command
 from ripstop.launch import command as launch_command
 from ripstop.launch import options as launch_options
 from ripstop.progress import counted
@@ -22,7 +23,11 @@ from ripstop.status import show_status, watch_status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] == "fedbiomed_run":  # It has a grammar of its own.
+        options = argparse.Namespace(command=_fedbiomed_run, arguments=arguments[1:])
+    else:
+        options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path need not be UTF-8.
     try:
@@ -67,6 +72,12 @@ def _overrule(options: argparse.Namespace) -> None:
     print(plain(f"{options.dir}: going on without the hosts that cannot be reached"))
 
 
+def _fedbiomed_run(options: argparse.Namespace) -> None:
+    from ripstop.compat.fedbiomed import command
+
+    command.main(options.arguments)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ripstop", description="Train on workers that come and go, and get the same weights."
@@ -98,4 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     scale.add_argument("workers", type=whole(1, _core.MAX_WORKERS), metavar="N")
     command("stop", _stop, "save a checkpoint, end the job and wait for that")
     command("overrule", _overrule, "let a host that is cut off go on without a majority")
+    for name, add, text in (
+        ("hub", hub_command.add_hub, "federated learning: run the hub, invite and revoke members"),
+        ("node", node_command.add_node, "federated learning: offer data, approve and run plans"),
+        ("researcher", hub_command.add_researcher, "federated learning: enrol at a hub"),
+    ):
+        add(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
+    commands.add_parser("fedbiomed_run", help="the same, with Fed-BioMed's commands")
     return parser

@@ -1,6 +1,8 @@
 """Ripstop's exceptions. The core raises these same classes."""
 
+import math
 import operator
+from numbers import Real
 from typing import Any
 
 
@@ -46,3 +48,12 @@ def whole_number(name: str, value: Any, *, least: int, below: int = 2**31) -> in
         bound = f"at least {least}" if number < least else f"below {below}"
         raise UsageError(f"{name} must be {bound}, but is {number}.")
     return number
+
+
+def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    """Returns an argument as a finite float, or raises UsageError."""
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_real and math.isfinite(value) and least <= float(value) <= most):
+        bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
+        raise UsageError(f"{name} must be a number {bounds}, but is {value!r}.")
+    return float(value)

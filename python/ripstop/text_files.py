@@ -1,4 +1,4 @@
-"""Reads a file of settings, however an editor has saved it."""
+"""Reads a text file, however an editor has saved it."""
 
 import codecs
 import re
@@ -11,9 +11,12 @@ from ripstop.errors import UsageError
 
 def read_text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def decode_text(raw: bytes) -> str:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16", errors="replace")
     if 0 in raw[:2]:

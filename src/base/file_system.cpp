@@ -28,6 +28,10 @@ Fd open_file(const fs::path& path, int flags) {
   return file;
 }
 
+std::string read_file(const fs::path& path) {
+  return std::string(text_of(Mapping(open_file(path, O_RDONLY), Mapping::Access::kRead).bytes()));
+}
+
 void make_directories(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <span>
+#include <string>
 
 #include "base/fd.h"
 
@@ -29,6 +30,9 @@ inline constexpr std::string_view kPartialSuffix = ".partial";
 
 /// open(2), close-on-exec. Throws StorageError.
 Fd open_file(const std::filesystem::path& path, int flags);
+
+/// Throws StorageError.
+std::string read_file(const std::filesystem::path& path);
 
 /// Creates `path` and its parents unless they exist. Throws StorageError.
 void make_directories(const std::filesystem::path& path);

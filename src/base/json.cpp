@@ -4,6 +4,7 @@
 
 #include <boost/json/parse.hpp>
 #include <boost/json/serialize.hpp>
+#include <boost/version.hpp>
 #include <fmt/format.h>
 
 #include "ripstop/errors.h"
@@ -59,7 +60,10 @@ const T& require(const T* found, std::string_view expected) {
   return *found;
 }
 
-json::object parse_with(std::string_view text, const json::parse_options& options) {
+json::object parse_with(std::string_view text, json::parse_options options) {
+#if BOOST_VERSION >= 108300
+  options.numbers = json::number_precision::precise;
+#endif
   boost::system::error_code error;
   json::value value = json::parse(text, error, {}, options);
   if (error) throw FormatError(fmt::format("invalid JSON ({})", error.message()));
@@ -108,6 +112,10 @@ std::uint64_t count_of(const json::value& value) {
     return static_cast<std::uint64_t>(value.get_int64());
   }
   return require(value.if_uint64(), "a whole number");
+}
+
+double number_of(const json::value& value) {
+  return require(value.is_number() ? &value : nullptr, "a number").to_number<double>();
 }
 
 bool bool_of(const json::value& value) {

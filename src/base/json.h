@@ -26,6 +26,7 @@ const json::object& object_of(const json::value& value);
 const json::array& array_of(const json::value& value);
 std::string string_of(const json::value& value);
 std::uint64_t count_of(const json::value& value);
+double number_of(const json::value& value);
 bool bool_of(const json::value& value);
 
 }  // namespace ripstop

@@ -71,7 +71,9 @@ SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
   header_ = to_text(header);
   const std::size_t used = sizeof(HeaderSize) + header_.size();
   header_.append((kLineBytes - (used % kLineBytes)) % kLineBytes, ' ');
-  size_bytes_ = sizeof(HeaderSize) + header_.size() + offset;
+  const HeaderSize header_size = header_.size();
+  header_.insert(0, text_of(std::as_bytes(std::span(&header_size, 1))));
+  size_bytes_ = header_.size() + offset;
 }
 
 void SafetensorsWriter::write(std::span<std::byte> out) const {
@@ -81,11 +83,16 @@ void SafetensorsWriter::write(std::span<std::byte> out) const {
     copies.push_back({bytes, next});
     next += bytes.size();
   };
-  const HeaderSize header_size = header_.size();
-  append(std::as_bytes(std::span(&header_size, 1)));
   append(bytes_of(header_));
   for (const Tensor* tensor : order_) append(tensor->bytes());
   copy_all(copies);
+}
+
+bool SafetensorsWriter::write(const Fd& file) const {
+  const auto append = [&](std::span<const std::byte> bytes) {
+    return write_fully(file, bytes) == bytes.size();
+  };
+  return append(bytes_of(header_)) && std::ranges::all_of(order_, append, &Tensor::bytes);
 }
 
 Snapshot read_safetensors(std::span<const std::byte> bytes) {

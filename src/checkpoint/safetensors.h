@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/fd.h"
 #include "ripstop/state.h"
 
 namespace ripstop {
@@ -17,7 +18,11 @@ class SafetensorsWriter {
   explicit SafetensorsWriter(const Snapshot& snapshot);
 
   [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }
+  /// All that comes before the first tensor.
+  [[nodiscard]] std::string_view header() const { return header_; }
   void write(std::span<std::byte> out) const;
+  /// Returns false, with the reason in `errno`, unless all was written.
+  [[nodiscard]] bool write(const Fd& file) const;
 
  private:
   std::string header_;

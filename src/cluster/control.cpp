@@ -72,14 +72,6 @@ struct flock whole_file() {
   return lock;
 }
 
-/// The process that has the folder's lock.
-std::optional<int> holder_of(const fs::path& directory) {
-  const Fd file(::open((directory / kLockName).c_str(), O_RDONLY | O_CLOEXEC));
-  struct flock lock = whole_file();
-  const bool held = file && ::fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
-  return held ? std::optional(lock.l_pid) : std::nullopt;
-}
-
 /// None if no job is running there.
 std::optional<Channel> connect_to(const fs::path& directory) {
   const ControlAddress address(directory);
@@ -110,7 +102,7 @@ std::optional<std::string> ask(Channel& job, const fs::path& directory,
 Channel command(const fs::path& directory, const ControlRequest& request) {
   std::optional<Channel> job = connect_to(directory);
   if (job && ask(*job, directory, request)) return std::move(*job);
-  throw Error(holder_of(directory)
+  throw Error(lock_holder_of(directory)
                   ? fmt::format("the job in {} cannot be reached. Use the machine and container "
                                 "that it runs in.",
                                 directory.string())
@@ -118,6 +110,13 @@ Channel command(const fs::path& directory, const ControlRequest& request) {
 }
 
 }  // namespace
+
+std::optional<int> lock_holder_of(const fs::path& directory) {
+  const Fd file(::open((directory / kLockName).c_str(), O_RDONLY | O_CLOEXEC));
+  struct flock lock = whole_file();
+  const bool held = file && ::fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  return held ? std::optional(lock.l_pid) : std::nullopt;
+}
 
 Fd try_lock_run_folder(const fs::path& directory) {
   make_directories(directory);
@@ -135,7 +134,7 @@ Fd lock_run_folder(const fs::path& directory) {
   throw StorageError(fmt::format(
       "another job (process {1}) is already running in {0}.\nStop it with `ripstop stop {0}`, or "
       "give a new --dir.",
-      directory.string(), holder_of(directory).value_or(0)));
+      directory.string(), lock_holder_of(directory).value_or(0)));
 }
 
 ControlListener::ControlListener(EventLoop& loop, const fs::path& directory, Handler handler)
@@ -185,7 +184,7 @@ std::string job_status(const fs::path& directory) {
   if (!last) {
     throw Error(fmt::format("{} is no run folder: it has no events.jsonl.", directory.string()));
   }
-  const bool running = last->state == "interrupted" && holder_of(directory);
+  const bool running = last->state == "interrupted" && lock_holder_of(directory);
   return to_text(json::object{{"state", running ? "running" : last->state},
                               {"step", last->next_step},
                               {"epoch", last->epoch},

@@ -9,6 +9,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -23,6 +24,8 @@ namespace ripstop {
 Fd lock_run_folder(const std::filesystem::path& directory);
 /// The same, but none if another process has it.
 Fd try_lock_run_folder(const std::filesystem::path& directory);
+/// The other process that has it. Asking ends this process's own claim.
+std::optional<int> lock_holder_of(const std::filesystem::path& directory);
 
 struct AskStatus {};
 struct AskScale {

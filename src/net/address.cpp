@@ -60,23 +60,6 @@ Address address_by(int (*ask)(int, sockaddr*, socklen_t*), const Fd& socket) {
   return ask(socket.get(), raw, &size) == 0 ? address_of(raw) : Address{};
 }
 
-/// With a name, or nothing, in place of the IP address.
-Address split(const std::string& endpoint, const std::string& option) {
-  const std::size_t colon = endpoint.rfind(':');
-  Address address{endpoint.substr(0, colon)};
-  const char* end = endpoint.data() + endpoint.size();
-  const auto [stop, error] = std::from_chars(endpoint.data() + (colon + 1), end, address.port);
-  const bool bracketed = address.ip.starts_with('[') && address.ip.ends_with(']');
-  if (colon == std::string::npos || error != std::errc{} || stop != end ||
-      (!bracketed && address.ip.find(':') != std::string::npos)) {
-    throw UsageError(fmt::format(
-        "{} needs HOST:PORT with a port up to 65535, such as 10.0.0.1:7000, but is \"{}\".", option,
-        endpoint));
-  }
-  if (bracketed) address.ip = address.ip.substr(1, address.ip.size() - 2);
-  return address;
-}
-
 void switch_on(const Fd& socket, int level, int option) {
   const int on = 1;
   ::setsockopt(socket.get(), level, option, &on, sizeof on);
@@ -117,8 +100,24 @@ bool Address::is_loopback() const {
   return ip.starts_with("127.") || ip == "::1";
 }
 
+Address split_endpoint(const std::string& endpoint, const std::string& option) {
+  const std::size_t colon = endpoint.rfind(':');
+  Address address{endpoint.substr(0, colon)};
+  const char* end = endpoint.data() + endpoint.size();
+  const auto [stop, error] = std::from_chars(endpoint.data() + (colon + 1), end, address.port);
+  const bool bracketed = address.ip.starts_with('[') && address.ip.ends_with(']');
+  if (colon == std::string::npos || error != std::errc{} || stop != end ||
+      (!bracketed && address.ip.find(':') != std::string::npos)) {
+    throw UsageError(fmt::format(
+        "{} needs HOST:PORT with a port up to 65535, such as 10.0.0.1:7000, but is \"{}\".", option,
+        endpoint));
+  }
+  if (bracketed) address.ip = address.ip.substr(1, address.ip.size() - 2);
+  return address;
+}
+
 std::vector<Address> resolve(const std::string& endpoint, const std::string& option) {
-  const Address named = split(endpoint, option);
+  const Address named = split_endpoint(endpoint, option);
   int error = 0;
   const AddressList found = look_up(named, 0, error);
   if (!found) {
@@ -134,7 +133,7 @@ std::vector<Address> resolve(const std::string& endpoint, const std::string& opt
 }
 
 Address listening_address(const std::string& endpoint) {
-  const Address named = split(endpoint, "--listen");
+  const Address named = split_endpoint(endpoint, "--listen");
   Address everywhere{"0.0.0.0", named.port};
   if (named.ip.empty()) return everywhere;
   const std::vector<Address> addresses = resolve(endpoint, "--listen");
@@ -165,7 +164,7 @@ std::string machine_name() {
   return ::uname(&system) == 0 ? std::data(system.nodename) : "";
 }
 
-Fd listen_on(const Address& address) {
+Fd listen_on(const Address& address, std::string_view if_taken) {
   const AddressList raw = parse(address);
   Fd socket = socket_for(raw);
   if (socket) switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
@@ -173,9 +172,7 @@ Fd listen_on(const Address& address) {
       ::listen(socket.get(), SOMAXCONN) == 0) {
     return socket;
   }
-  const char* advice = errno == EADDRINUSE
-                           ? "Give --listen another port, or --join the job that uses this one"
-                           : "Give --listen an address of this machine and a port above 1023";
+  const std::string_view advice = errno == EADDRINUSE ? if_taken : "Give --listen an address of this machine and a port above 1023";
   const std::string reason = errno_text();
   throw UsageError(fmt::format("{} cannot listen on {}: {}.\n{}.", machine_name(), address.text(),
                                reason, advice));

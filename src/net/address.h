@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/fd.h"
@@ -23,6 +24,9 @@ struct Address {
   auto operator<=>(const Address&) const = default;
 };
 
+/// HOST:PORT, with a name, or nothing, in place of the IP address. Throws UsageError.
+Address split_endpoint(const std::string& endpoint, const std::string& option);
+
 /// The addresses of HOST:PORT, IPv4 first. Throws UsageError, which names `option`.
 std::vector<Address> resolve(const std::string& endpoint, const std::string& option);
 
@@ -37,8 +41,8 @@ std::string interface_of(const std::string& ip);
 
 std::string machine_name();
 
-/// Throws UsageError.
-Fd listen_on(const Address& address);
+/// Throws UsageError, with the advice `if_taken` for a port that is in use.
+Fd listen_on(const Address& address, std::string_view if_taken = "Give --listen another port, or --join the job that uses this one");
 /// None if nobody is waiting.
 Fd accept_from(const Fd& listener);
 

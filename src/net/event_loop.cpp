@@ -78,6 +78,10 @@ void EventLoop::post(std::function<void()> callback) {
   asio::post(impl_->context, std::move(callback));
 }
 
+asio::io_context& EventLoop::context() {
+  return impl_->context;
+}
+
 EventLoop::Watch EventLoop::soon(std::function<void()> callback) {
   auto owned = std::make_shared<std::function<void()>>(std::move(callback));
   post([weak = std::weak_ptr(owned)] {

@@ -6,6 +6,10 @@
 #include <initializer_list>
 #include <memory>
 
+namespace boost::asio {
+class io_context;  // NOLINT(readability-identifier-naming)
+}
+
 namespace ripstop {
 
 /// Callbacks run on the thread in `run`. Only `post` may be called from another.
@@ -22,6 +26,8 @@ class EventLoop {
   void run();
   void stop();
   void post(std::function<void()> callback);
+  /// For the one other file that uses Asio.
+  boost::asio::io_context& context();
 
   /// As `post`, unless it is dropped first.
   [[nodiscard]] Watch soon(std::function<void()> callback);

@@ -17,6 +17,9 @@ enum class SeedUse : std::uint8_t {
   kEvaluateLoad = 6,     ///< Of (step, batch).
   kEvaluateCompute = 7,  ///< Of (step, batch).
   kShard = 8,            ///< Of (epoch, shard).
+  kNodeChoice = 9,       ///< Of (round, node).
+  kNodeTraining = 10,    ///< Of (round, node).
+  kHeldOut = 11,         ///< Of (0, node).
 };
 
 constexpr std::uint64_t derive_seed(std::uint64_t job_seed, SeedUse use, std::uint64_t major,

@@ -56,6 +56,7 @@ void Timeline::take(const json::object& event) {
   if (name == "start") {
     end_launch();
     ++launch_;
+    federated_ = event.contains("federated");
   } else if (first_time_) {
     now_s_ += std::max(0.0, time - last_time_);  // A clock can be set back.
   }
@@ -130,6 +131,7 @@ void Timeline::describe(json::object& report) const {
   report["last_time"] = first_time_ ? json::value(last_time_) : json::value();
   report["running_s"] = now_s_;
   report["message"] = message_;
+  report["federated"] = federated_;
   json::object counts;
   std::vector<json::object> shown;
   for (const auto& [kind, marks] : marks_) {

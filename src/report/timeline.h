@@ -73,6 +73,7 @@ class Timeline {
   std::optional<double> last_step_s_;  // In this launch.
   std::optional<std::string> ending_;
   std::string message_;
+  bool federated_ = false;  // Its steps are rounds, and its workers nodes.
   std::map<std::string, std::vector<json::object>, std::less<>> marks_;
   std::uint64_t marked_ = 0;
   std::map<std::uint64_t, Stay> present_;

@@ -26,7 +26,7 @@ _FABRIC = {
     "pth_parameter_mgr": "fabric.parameters",
 }
 _EMPTY_PACKAGES = {name.partition(".")[0] for name in _FABRIC if "." in name}
-_PROBED = {"horovod": "horovod", "apex": "apex", "amp_C": "apex.amp_C"}
+_PROBED = {"horovod": "horovod", "apex": "apex", "amp_C": "apex.amp_C", "fedbiomed": "fedbiomed"}
 
 _find_spec = importlib.util.find_spec
 

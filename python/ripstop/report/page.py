@@ -57,18 +57,20 @@ def _sections(report: _Record) -> Iterator[Content]:
         return
     facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(report))
     yield tag("dl", facts)
+    unit = "round" if report["federated"] else "step"
     for index, job in enumerate(report["jobs"], 1):
         title = f"Job {index}: {job['steps']:,} steps" if len(report["jobs"]) > 1 else "Metrics"
         others = sorted({name for phase in _PHASES for name in job[phase]} - {*_MAIN_METRICS})
-        figures = (_metric_figure(name, job) for name in (*_MAIN_METRICS, *others))
+        figures = (_metric_figure(name, job, unit) for name in (*_MAIN_METRICS, *others))
         yield tag("section.job", tag("h2", title), figures)
-    figures_by_time = timeline.workers_figure(report), timeline.period_figures(report)
-    yield tag("section", tag("h2", "Workers, by running time"), figures_by_time)
+    stays = None if report["federated"] else timeline.workers_figure(report)
+    title = f"{'Nodes' if report['federated'] else 'Workers'}, by running time"
+    yield tag("section", tag("h2", title), stays, timeline.period_figures(report))
     yield tag("section", tag("h2", "Events"), timeline.event_list(report))
 
 
 def _facts(report: _Record) -> Iterator[tuple[str, str]]:
-    yield "Steps", f"{report['steps']:,}"
+    yield "Rounds" if report["federated"] else "Steps", f"{report['steps']:,}"
     for job in report["jobs"] if len(report["jobs"]) == 1 else ():
         for name in _MAIN_METRICS:
             for phase in _PHASES:
@@ -78,11 +80,11 @@ def _facts(report: _Record) -> Iterator[tuple[str, str]]:
     if report["samples_per_s"] is not None:
         yield "Samples/s", number(report["samples_per_s"])
     counts = {"Workers lost": "loss", "Rollbacks": "rollback", "Checkpoints": "checkpoint"}
-    for name, kind in counts.items():
+    for name, kind in () if report["federated"] else counts.items():
         yield name, f"{report['counts'].get(kind, 0):,}"
 
 
-def _metric_figure(name: str, job: _Record) -> Markup | None:
+def _metric_figure(name: str, job: _Record, unit: str) -> Markup | None:
     recorded = {phase: job[phase][name] for phase in _PHASES if name in job[phase]}
     if not recorded:
         return None
@@ -95,7 +97,7 @@ def _metric_figure(name: str, job: _Record) -> Markup | None:
     high = max((bucket.high for bucket in buckets), default=0)
     x = step_axis(max(job["steps"], *(curve["buckets"][-1][1] for curve in recorded.values())))
     y = value_axis(low, high, may_warp=name != "accuracy")
-    notes = ["By steps done" + (", on a logarithmic scale." if y.logarithmic else ".")]
+    notes = [f"By {unit}s done" + (", on a logarithmic scale." if y.logarithmic else ".")]
     if any(bucket.low < bucket.high for bucket in buckets):
         notes.append("The band spans the lowest and highest values.")
     if not_finite := sum(curve["not_finite"] for curve in recorded.values()):
@@ -107,11 +109,11 @@ def _metric_figure(name: str, job: _Record) -> Markup | None:
     content = (
         charts.grid(y),
         (charts.line(phase, curve, x, y) for phase, curve in curves.items()),
-        charts.readouts(curves, x, lambda step: f"step {step:,.0f}"),
+        charts.readouts(curves, x, lambda step: f"{unit} {step:,.0f}"),
     )
     return tag(
         "figure",
         tag("figcaption", tag("h3", name), legend),
-        charts.frame(x, content, height=220, label=f"{name} by step"),
+        charts.frame(x, content, height=220, label=f"{name} by {unit}"),
         tag("p.note", " ".join(notes)),
     )

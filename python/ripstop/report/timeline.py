@@ -44,7 +44,7 @@ def workers_figure(report: _Record) -> Markup:
         tag(
             f"text.mark.{mark['kind']}",
             _LEGEND[mark["kind"]][0],
-            tag("title", f"{duration(mark['at_s'])}: {_describe(mark)}"),
+            tag("title", f"{duration(mark['at_s'])}: {_describe(mark, report)}"),
             x=f"{x.percent(mark['at_s'])}%",
             y=_ROW_PX * (rows.index(mark["kind"]) + 0.5),
         )
@@ -82,9 +82,10 @@ def period_figures(report: _Record) -> Iterator[Markup]:
             size.append(None)
         speed.append(None if rate is None else Bucket(first, last, rate, rate, rate))
         size.append(Bucket(first, last, most, fewest, most))
+    member, period = _words(report)
     for title, unit, curve, height in (
         ("Throughput", "samples/s", speed, 170),
-        ("Workers in each step", "workers", size, 90),
+        (f"{member.title()}s in each {period}", f"{member}s", size, 90),
     ):
         highest = max((bucket.high for bucket in curve if bucket), default=0)
         y = value_axis(0, highest, whole=curve is size)
@@ -111,7 +112,7 @@ def event_list(report: _Record) -> Markup:
             tag(
                 "td",
                 tag(f"b.symbol.{mark['kind']}", _LEGEND.get(mark["kind"], "·")[0]),
-                _describe(mark),
+                _describe(mark, report),
                 mark.get("traceback")
                 and tag("details", tag("summary", "Traceback"), tag("pre", mark["traceback"])),
             ),
@@ -157,14 +158,17 @@ def _rules(report: _Record, x: Axis) -> Iterator[Markup]:
             yield charts.rule(mark["kind"], x.percent(mark["at_s"]))
 
 
-def _describe(mark: _Record) -> str:
-    step = f"step {mark.get('step', 0):,}"
+def _words(report: _Record) -> tuple[str, str]:
+    return ("node", "round") if report["federated"] else ("worker", "step")
+
+
+def _describe(mark: _Record, report: _Record) -> str:
+    member, period = _words(report)
+    step = f"{period} {mark.get('step', 0):,}"
     worker = f"worker {mark.get('worker', 0)} (pid {mark.get('pid', 0)})"
     match mark["kind"]:
         case "start":
-            text = (
-                f"launch {mark['launch']} started with {counted(mark.get('workers', 0), 'worker')}"
-            )
+            text = f"launch {mark['launch']} started with {counted(mark.get('workers', 0), member)}"
         case "join":
             text = f"{worker} joined"
         case "leave" | "loss":

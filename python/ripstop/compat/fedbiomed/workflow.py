@@ -1,0 +1,345 @@
+"""What the Experiments of both generations do."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from ripstop import federated, randomness
+from ripstop.compat.fedbiomed import arguments, breakpoints
+from ripstop.compat.fedbiomed.common.optimizers import Optimizer
+from ripstop.compat.fedbiomed.researcher.aggregators import FedAverage, Scaffold
+from ripstop.compat.fedbiomed.researcher.environ import environ
+from ripstop.compat.fedbiomed.researcher.strategies import DefaultStrategy
+from ripstop.compat.fedbiomed.settings import Settings, folder_for
+from ripstop.errors import UsageError, whole_number
+from ripstop.federated import _core, files
+from ripstop.federated.aggregators import Method, Update
+from ripstop.federated.code import Code
+from ripstop.federated.console import say, show_table
+from ripstop.federated.course import Call, Course
+from ripstop.federated.hub import Hub
+from ripstop.federated.plan import Training
+from ripstop.federated.recipe import Recipe
+from ripstop.federated.results import Reply
+
+Replies = dict[str, dict[str, Any]]
+
+
+class Workflow(Settings):
+    _VERSION: ClassVar[str]
+    _code: Code | None = None
+    _plan: tuple[Any, nn.Module] | None = None
+    _agg_optimizer: Optimizer | None = None
+    _history = True
+
+    @abstractmethod
+    def _sample(self, nodes: list[str]) -> Any: ...
+
+    @abstractmethod
+    def _combine(self, model: dict[str, Tensor], replies: Replies) -> Any:
+        """Has the user's strategy and aggregator make the next model."""
+
+    def run(self, rounds: int | None = None, increase: bool = False) -> int:
+        """Returns the number of rounds that it has run."""
+        if rounds is None and self._limit is None:
+            say("warning: there is nothing to run. Give rounds, or set a round_limit.")
+            return 0
+        wanted = (
+            self._limit if rounds is None else self._round + whole_number("rounds", rounds, least=0)
+        )
+        assert wanted is not None
+        if self._limit is not None and wanted > self._limit and increase:
+            self._limit = wanted
+        last = wanted if self._limit is None else min(wanted, self._limit)
+        if last < wanted or last == self._round:
+            say(f"warning: the round limit is {self._limit}. Use increase=True to go beyond it.")
+        return self._run_until(last, test_after=last == self._limit)
+
+    def run_once(self, increase: bool = False, test_after: bool = False) -> int:
+        if self._limit is not None and self._round >= self._limit:
+            if not increase:
+                return self.run(1)
+            self._limit = self._round + 1
+        return self._run_until(self._round + 1, test_after=test_after)
+
+    def breakpoint(self) -> None:
+        if self._round == 0 or self._code is None or self._fds is None:
+            raise UsageError("a breakpoint needs at least one round. Run the experiment first.")
+        state = {
+            "generation": self._VERSION,
+            "code": vars(self._code),
+            "tags": self._tags,
+            "nodes": self._nodes,
+            "training_data": self._fds.data(),
+            "model_args": self._model_args,
+            "training_args": self._training_args,
+            "round_limit": self._limit,
+            "tensorboard": self._tensorboard,
+            "history": self._history,
+            "save_breakpoints": self._save_breakpoints,
+            "step": self._agg_optimizer and vars(self._agg_optimizer._step),
+        }
+        breakpoints.save(self._folder, self._round, state, self._aggregator, self._strategy)
+
+    @classmethod
+    def load_breakpoint(
+        cls,
+        breakpoint_folder_path: str | PathLike[str] | None = None,
+        *,
+        path: str | PathLike[str] | None = None,
+    ) -> Self:
+        """Without a path, the newest breakpoint."""
+        saved = breakpoints.load(breakpoint_folder_path or path)
+        state = saved.state
+        if state["generation"] != cls._VERSION:
+            raise UsageError(f"{saved.path} needs the Experiment of version {state['generation']}.")
+        given = {key: state[key] for key in ("tags", "nodes", "training_data", "save_breakpoints")}
+        self = cls(**given, experimentation_folder=saved.continued_in().name, secagg=False)
+        self._set_up(saved.aggregator, saved.strategy, state["round_limit"], state["tensorboard"])
+        self._model_args, self._history = state["model_args"], state["history"]
+        self.set_training_args(state["training_args"])
+        if state["step"]:
+            self._agg_optimizer = Optimizer(1.0)
+            self._agg_optimizer._step = replace(self._agg_optimizer._step, **state["step"])
+        self._round = saved.round
+        self._restore_code(Code(**state["code"]))
+        return self
+
+    def set_experimentation_folder(self, experimentation_folder: str | None = None) -> str:
+        if (folder := folder_for(experimentation_folder)) != self._folder and self._round:
+            _core.copy_rounds(self._folder, _vacated(folder))
+        self._folder = folder
+        return folder.name
+
+    def info(self) -> None:
+        facts = {
+            "Tags": self._tags,
+            "Nodes": self._fds and self._fds.node_ids(),
+            "Aggregator": type(self._aggregator).__name__,
+            "Strategy": type(self._strategy).__name__,
+            "Plan": self._code and self._code.name,
+            "Model arguments": self._model_args,
+            "Training arguments": self._training_args,
+            "Rounds": f"{self._round} of {self._limit}",
+            "Folder": self._folder,
+        }
+        show_table(["SETTING", "VALUE"], facts.items())
+
+    def _run_until(self, last: int, *, test_after: bool) -> int:
+        if (rounds := last - self._round) == 0:
+            return 0
+        if self._fds is None:
+            raise UsageError("the experiment needs tags or training_data.")
+        model = self._built()[1]
+        nodes = [n for n in self._fds.node_ids() if self._nodes is None or n in self._nodes]
+        recipe = self._recipe()
+        if self._round == 0:
+            _vacated(self._folder)
+        if self._tensorboard:
+            with suppress(FileExistsError):
+                link = Path(environ["TENSORBOARD_RESULTS_DIR"], self._folder.name)
+                link.symlink_to(self._folder / "tensorboard")
+        connect = Hub()._connect
+        with Course.opened(
+            self._folder, connect, len(nodes), tensorboard=self._tensorboard
+        ) as course:
+            if course.done != self._round:
+                raise UsageError(
+                    f"another experiment has gone on in {self._folder}. Load its breakpoint."
+                )
+            course.history = self._history
+            course.start_from(model, recipe.aggregator, {})
+            while course.done < last:
+                result = course.train(recipe, self._call(self._sample(nodes), len(nodes)))
+                counted = [node for node, reply in result.replies.items() if not reply.error]
+                getattr(self._strategy, "_success_node_history", {}).setdefault(
+                    self._round, counted
+                )
+                self._round = course.done
+                course.load_into(model)
+                if self._save_breakpoints:
+                    self.breakpoint()
+            if test_after and recipe.training.evaluate_before:
+                course.evaluate(recipe, self._call(counted, len(nodes)))
+        return rounds
+
+    def _call(self, sampled: Sequence[str], all_nodes: int) -> Call:
+        assert self._fds is not None
+        if not (data := {node: self._fds._entry(node)["dataset_id"] for node in sampled}):
+            raise UsageError("the strategy has chosen no node.")
+        getattr(self._strategy, "_sampling_node_history", {}).setdefault(self._round, list(data))
+        return Call(data, all_nodes, 1 if self._refines() else len(data))
+
+    def _refines(self) -> bool:
+        """Whether the user decides what a failed node means."""
+        return type(self._strategy).refine is not DefaultStrategy.refine
+
+    def _recipe(self) -> Recipe:
+        given = arguments.completed(self._training_args, self._DEFAULTS)
+        step = self._agg_optimizer._step if self._agg_optimizer else None
+        method = Method(step=step, proximal=given.get("fedprox_mu") or 0.0)
+        by_user = self._refines() or type(self._aggregator).aggregate is not FedAverage.aggregate
+        if isinstance(self._aggregator, Scaffold):
+            if (
+                step
+                or self._refines()
+                or type(self._aggregator).aggregate is not Scaffold.aggregate
+            ):
+                raise UsageError(
+                    "Scaffold takes no agg_optimizer, and no refine or aggregate of your own."
+                )
+            scaffold = federated.Scaffold(lr=self._aggregator.server_lr)._method()
+            method, by_user = replace(scaffold, proximal=method.proximal), False
+        aggregator = _Translation(method, self._take_updates if by_user else None)
+        training = arguments.training_for(given, self._model_args)
+        return replace(self._bare_recipe(), training=training, aggregator=aggregator)
+
+    def _bare_recipe(self) -> Recipe:
+        """Enough to build the plan."""
+        assert self._code is not None
+        args = {"model_args": self._model_args, "training_args": self._training_args}
+        seed = self._training_args.get("random_seed")
+        seed = (randomness.script_seed() or 0) if seed is None else seed
+        seed = whole_number("random_seed", seed, least=0, below=randomness.SEED_LIMIT)
+        return Recipe(self._code, args, Training(), federated.FedAvg(), seed)
+
+    def _take_updates(
+        self, model: dict[str, Tensor], updates: Sequence[Update], raw: Mapping[str, Any]
+    ) -> Any:
+        assert self._fds is not None
+        replies = _translated(raw, {node: self._fds._entry(node)["dataset_id"] for node in raw})
+        for update in updates:
+            replies[update.node]["params"] = update.tensors
+        return self._combine(model, replies)
+
+    def _built(self) -> tuple[Any, nn.Module]:
+        assert self._plan is not None
+        return self._plan
+
+    def _set_code(self, code: Code | None, *, keep_weights: bool) -> None:
+        before, self._code = self._code, code
+        try:
+            plan: tuple[Any, nn.Module] | None = code and self._bare_recipe().build()
+            if plan and self._plan and keep_weights:
+                self._carry_over(files.weights_of(self._plan[1]), plan[1])
+        except BaseException:
+            self._code = before
+            raise
+        if plan:
+            type(plan[0].theirs)._code = code
+        self._plan = plan
+
+    def _carry_over(self, weights: Mapping[str, Tensor], model: nn.Module) -> None:
+        try:
+            files.load(model, weights)
+        except UsageError as error:
+            if self._round > 0:
+                way = "Pass keep_weights=False, or make" if self._VERSION == "6" else "Make"
+                raise UsageError(f"{error}. {way} a new Experiment.") from None
+
+    def _set_model_args(self, given: Mapping[str, Any], *, keep_weights: bool) -> dict[str, Any]:
+        before, self._model_args = self._model_args, dict(given or {})
+        try:
+            self._set_code(self._code, keep_weights=keep_weights)
+        except BaseException:
+            self._model_args = before
+            raise
+        return self._model_args
+
+    def _restore_code(self, code: Code) -> None:
+        self._set_code(code, keep_weights=False)
+        last = _core.parts_after(self._folder, self._round)["model"]
+        files.load(self._built()[1], files.read(last.path))
+
+    def _plan_file(self, display: bool) -> str:
+        self._built()
+        assert self._code is not None
+        (path := self._folder / self._code.file_name).write_text(self._code.source, "utf-8")
+        if display:
+            print(self._code.source)
+        return str(path)
+
+    def _plan_states(self, description: str | None) -> Replies:
+        self._built()
+        assert self._code is not None
+        answers = Hub()._ask_about(self._code, description, self._fds and self._fds.node_ids())
+        states = {}
+        for node, answer in answers.items():
+            state, needed = str(answer.get("state")), bool(answer.get("needs_approval"))
+            status = "Not Registered" if state == "unknown" else state.title()
+            text = f"the plan is {status.lower()}" + ("" if needed else ", and needs no approval")
+            say(f"node {node}: {text}")
+            flags = {"approval_obligation": needed, "is_approved": state == "approved"}
+            states[node] = {"node_id": node, "success": True, "status": status, "msg": text} | flags
+        return states
+
+    def _rounds(self) -> range:
+        return range(0 if self._history else max(self._round - 1, 0), self._round)
+
+    def _models(self) -> dict[int, dict[str, Any]]:
+        models = {}
+        for number in self._rounds():
+            record = _core.read_round(self._folder, number + 1)
+            if (path := self._folder / "rounds" / record["parts"]["model"]["file"]).exists():
+                models[number] = {"params": files.read(path), "params_path": str(path)}
+        return models
+
+    def _replies(self) -> dict[int, Replies]:
+        records = {number: _core.read_round(self._folder, number + 1) for number in self._rounds()}
+        return {number: _translated(r["replies"], r["data"]) for number, r in records.items()}
+
+
+class _Translation(federated.Aggregator):
+    def __init__(self, method: Method, combine: Callable[..., Any] | None) -> None:
+        self._own_method, self._combine = method, combine
+        self._replies: Mapping[str, Any] = {}
+
+    def aggregate(self, model: dict[str, Tensor], updates: Sequence[Update]) -> Any:
+        assert self._combine is not None
+        return self._combine(model, updates, self._replies)
+
+    def _method(self) -> Method:
+        return self._own_method
+
+    def _is_users(self) -> bool:
+        return self._combine is not None
+
+    def _take_replies(self, replies: Mapping[str, Any]) -> None:
+        self._replies = replies
+
+
+def _translated(raw: Mapping[str, Any], data: Mapping[str, str]) -> Replies:
+    replies = {node: Reply._of(reply) for node, reply in raw.items()}
+    return {
+        node: {
+            "success": reply.error is None,
+            "msg": reply.error or "",
+            "node_id": node,
+            "dataset_id": data[node],
+            "sample_size": reply.samples,
+            "timing": {
+                "rtime_training": reply.training_s,
+                "ptime_training": reply.cpu_s,
+                "rtime_total": reply.total_s,
+            },
+        }
+        for node, reply in replies.items()
+    }
+
+
+def _vacated(folder: Path) -> Path:
+    """An earlier experiment of the same name moves aside."""
+    if _core.last_round(folder):
+        names = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
+        say(
+            f"the earlier {folder.name} is now {folder.rename(next(n for n in names if not n.exists()))}"
+        )
+        folder.mkdir()
+    return folder

@@ -1,0 +1,53 @@
+"""All that decides what a node computes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from ripstop import randomness, values
+from ripstop.federated import _core
+from ripstop.federated.aggregators import Aggregator
+from ripstop.federated.code import Code
+from ripstop.federated.plan import Plan, Training
+
+
+@dataclass(frozen=True)
+class Recipe:
+    code: Code
+    args: Mapping[str, Any]
+    training: Training
+    aggregator: Aggregator
+    seed: int
+
+    def work(self, round: int) -> dict[str, Any]:
+        """For all nodes. The settings are text, so that they arrive with every bit."""
+        method = self.aggregator._method()
+        settings = {
+            "args": self._encoded_args(),
+            "training": asdict(self.training),
+            "proximal": method.proximal,
+            "controlled": method.controlled,
+        }
+        return asdict(self.code) | {"round": round, "settings": json.dumps(settings)}
+
+    def own(self, round: int, node: str) -> dict[str, Any]:
+        return {
+            "seed": _core.training_seed(self.seed, round, node),
+            "held_out_seed": _core.held_out_seed(self.seed, node),
+        }
+
+    def build_plan(self) -> Plan:
+        """From what the nodes get, so that what it lacks shows here, with its whole traceback."""
+        return self.code.build(values.decode_inline(self._encoded_args()))
+
+    def build(self) -> tuple[Plan, nn.Module]:
+        with randomness.preserved():
+            randomness.seed_process(self.seed)
+            plan = self.build_plan()
+            return plan, plan.build_model()
+
+    def _encoded_args(self) -> str:
+        return values.encode_inline(dict(self.args), "args")

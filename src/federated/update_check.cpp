@@ -1,0 +1,101 @@
+#include "federated/update_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/json.h"
+#include "ripstop/errors.h"
+
+namespace ripstop::federated {
+namespace {
+
+constexpr std::uint64_t kScanNumbers = 16384;
+
+std::string form_of(const TensorFile::Entry& entry) {
+  return fmt::format("{} [{:.200}]", name_of(entry.dtype),
+                     fmt::to_string(fmt::join(entry.shape, ", ")));
+}
+
+std::optional<std::string> wrong_form(const TensorFile& update, const TensorFile& model) {
+  for (const auto& [name, entry] : update.entries()) {
+    const auto wanted = model.entries().find(name);
+    if (wanted == model.entries().end()) {
+      return fmt::format("has a tensor {:.200}, which the model has not", name);
+    }
+    if (entry.dtype != wanted->second.dtype || entry.shape != wanted->second.shape) {
+      return fmt::format("has {} as {}, where the model has {}", name, form_of(entry),
+                         form_of(wanted->second));
+    }
+  }
+  for (const auto& [name, entry] : model.entries()) {
+    if (!update.entries().contains(name)) return "lacks the tensor " + name;
+  }
+  return std::nullopt;
+}
+
+/// Without a branch, so that it runs in vectors.
+bool all_finite(const std::vector<double>& numbers) {
+  double zero = 0;
+  const std::size_t count = numbers.size();
+#pragma omp simd reduction(+ : zero)
+  for (std::size_t i = 0; i < count; ++i) zero += numbers[i] * 0;
+  return zero == 0;
+}
+
+std::optional<std::string> wrong_number(const TensorFile& update, const TensorFile& model) {
+  std::vector<std::byte> bytes;
+  std::vector<double> numbers;
+  std::vector<double> before;
+  for (const auto& [name, entry] : update.entries()) {
+    for (std::uint64_t at = 0; at < entry.numbers && is_numeric(entry.dtype); at += kScanNumbers) {
+      const TensorFile::Run run{name, at, std::min(kScanNumbers, entry.numbers - at)};
+      update.read(run, numbers, bytes);
+      if (all_finite(numbers)) continue;
+      model.read(run, before, bytes);
+      for (std::size_t i = 0; i < run.count; ++i) {
+        if (std::isnan(numbers[i])) return "has NaN in " + name;
+        if (std::isinf(numbers[i]) && numbers[i] != before[i]) return "has an infinity in " + name;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> fault_in(const Blob& update, const Blob& model) {
+  try {
+    const TensorFile expected(model);
+    const TensorFile given(update);
+    reach_of(given);
+    if (auto fault = wrong_form(given, expected)) return fault;
+    return wrong_number(given, expected);
+  } catch (const FormatError& error) {
+    return fmt::format("is malformed: {:.300}", error.what());
+  }
+}
+
+std::string rejection(const std::string& fault) {
+  return "its update was rejected, because it " + fault;
+}
+
+std::string shortfall(std::uint64_t least, std::uint64_t asked, std::uint64_t failed) {
+  return fmt::format("it needs {} of its {} nodes, and {} failed", least, asked, failed);
+}
+
+std::map<std::string, double> reach_of(const TensorFile& update) {
+  std::map<std::string, double> reach;
+  const std::string text = update.field("reach");
+  for (const auto& item : text.empty() ? json::object() : parse_object(text)) {
+    const double value = reach[item.key()] = number_of(item.value());
+    if (!std::isfinite(value) || value < 0) throw FormatError("a learning rate is out of range");
+  }
+  return reach;
+}
+
+}  // namespace ripstop::federated

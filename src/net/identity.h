@@ -1,0 +1,45 @@
+// Keys with which the members of a federation know each other. No authority vouches for them.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+struct ssl_ctx_st;
+struct ssl_st;
+
+namespace ripstop {
+
+/// An Ed25519 key and its self-signed certificate.
+class Identity {
+ public:
+  /// A new one, in PEM.
+  static std::string create();
+
+  /// Throws FormatError.
+  explicit Identity(std::string_view pem);
+
+  /// SHA-256 of the certificate, in hexadecimal.
+  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
+
+  /// For TLS 1.3 in which both ends prove that they have the key of some certificate. Whether it
+  /// is the right one, each must decide from `peer_fingerprint`.
+  [[nodiscard]] ssl_ctx_st* context() const { return context_.get(); }
+
+ private:
+  std::shared_ptr<ssl_ctx_st> context_;
+  std::string fingerprint_;
+};
+
+/// Of a finished handshake.
+std::string peer_fingerprint(const ssl_st* tls);
+
+/// 128 bits from OpenSSL's generator, in hexadecimal.
+std::string random_secret();
+
+std::string to_base64(std::string_view bytes);
+/// Throws FormatError.
+std::string from_base64(std::string_view text);
+
+}  // namespace ripstop
