@@ -1,6 +1,6 @@
 """Reproduce NIID-Bench's FedAvg result on Fashion-MNIST with `federated.simulate`.
 
-It takes over half an hour of CPU time. Start it again with the same --dir, and it goes on.
+It takes about an hour of CPU time. Start it again with the same --dir, and it goes on.
 """
 
 import argparse
@@ -19,12 +19,17 @@ PUBLISHED = "88.09 ± 0.29"
 
 
 class Lenet(federated.Plan):
+    """Pooling before the ReLU is the same function, and with channels last it is faster."""
+
     def build_model(self) -> nn.Module:
-        return nn.Sequential(
-            *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
-            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        model = nn.Sequential(
+            *(nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
             *(nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        )
+        for weight in (p for p in model.parameters() if p.ndim == 4):
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+        return model
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
         return torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-5, fused=True)
