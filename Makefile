@@ -73,6 +73,9 @@ bench: build configure-release
 	python benchmarks/slow_worker.py
 	@scripts/setup.sh horovod
 	python benchmarks/against_horovod.py
+	@scripts/setup.sh flower
+	python benchmarks/federated_rounds.py
+	python benchmarks/federated_accuracy.py
 
 # As root, for the network namespaces.
 bench-cluster: build

@@ -7,6 +7,7 @@
 #   setup.sh browser  Chromium, for the tests of the report
 #   setup.sh mpi      Open MPI, for the tests under mpirun and the all-reduce benchmark
 #   setup.sh horovod  real Horovod in build/horovod, for the benchmark against it
+#   setup.sh flower   Flower in build/flower, for the benchmark against it
 #   setup.sh network  the tools for network namespaces
 #   setup.sh cluster  those, Slurm, an ssh server and Ray
 set -euo pipefail
@@ -100,6 +101,13 @@ set_up_horovod() {
     'horovod=0.28.1=cpu_mpi_mpich*' python=3.9 'pytorch=2.1.2=cpu*' 'numpy<2'
 }
 
+# In an environment of its own, since it pins packages that TensorFlow pins too.
+set_up_flower() {
+  [[ -x build/flower/bin/flwr ]] && return
+  "$python" -m venv build/flower
+  build/flower/bin/python -m pip install --quiet 'flwr==1.42.*'
+}
+
 case ${1:-} in
   venv) set_up_venv ;;
   cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
@@ -107,10 +115,11 @@ case ${1:-} in
   browser) set_up_browser ;;
   mpi) require_packages openmpi-bin ;;
   horovod) set_up_horovod ;;
+  flower) set_up_flower ;;
   network) require_packages iproute2 nftables ;;
   cluster)
     require_packages iproute2 nftables munge openssh-client openssh-server slurm-client slurmctld slurmd
     .venv/bin/uv pip install --quiet --python .venv --group cluster
     ;;
-  *) echo "usage: $0 venv|cpp|data|browser|mpi|horovod|network|cluster" >&2 && exit 2 ;;
+  *) echo "usage: $0 venv|cpp|data|browser|mpi|horovod|flower|network|cluster" >&2 && exit 2 ;;
 esac

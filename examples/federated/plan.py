@@ -1,5 +1,6 @@
 """A training plan as Fed-BioMed 3.4 has them. It uses torch, nn and the rest without imports."""
 
+# mypy: disable-error-code="name-defined, misc"
 from typing import Any
 
 from fedbiomed.common.torchnn import TorchTrainingPlan

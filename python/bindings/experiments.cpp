@@ -23,9 +23,12 @@ void bind_files(nb::module_& module) {
       .def(nb::init<const std::filesystem::path&>())
       .def("new_path", &Spool::new_path)
       .def_static("adopt", &Spool::adopt);
-  module.def("write_tensors", [](const std::filesystem::path& path, const RawSnapshot& snapshot) {
-    federated::write_tensors(path, from_raw(snapshot));
-  }, WithoutGil());
+  module.def(
+      "write_tensors",
+      [](const std::filesystem::path& path, const RawSnapshot& snapshot) {
+        federated::write_tensors(path, from_raw(snapshot));
+      },
+      WithoutGil());
   module.def("fault_in", &federated::fault_in, WithoutGil());
   module.def("rejection", &federated::rejection);
   module.def("shortfall", &federated::shortfall);
@@ -33,7 +36,8 @@ void bind_files(nb::module_& module) {
                              const std::vector<std::tuple<std::string, Blob, double>>& updates,
                              const Spool& spool) {
     federated::Aggregation aggregation{federated::Method::from(method), parts};
-    for (const auto& [node, file, weight] : updates) aggregation.updates.push_back({node, file, weight});
+    for (const auto& [node, file, weight] : updates)
+      aggregation.updates.push_back({node, file, weight});
     const nb::gil_scoped_release unlocked;
     return federated::aggregate(aggregation, spool);
   });
@@ -44,9 +48,9 @@ void bind_journal(nb::module_& module) {
   module.def("read_record", [](const std::filesystem::path& path, std::string_view format) {
     return federated::Record(path, format).read();
   });
-  module.def("write_record", [](const std::filesystem::path& path, std::string_view format, const json::object& content) {
-    federated::Record(path, format).write(content);
-  });
+  module.def("write_record",
+             [](const std::filesystem::path& path, std::string_view format,
+                const json::object& content) { federated::Record(path, format).write(content); });
   module.def("last_round", &federated::last_round);
   module.def("read_round", &federated::read_round);
   module.def("parts_after", &federated::parts_after);

@@ -53,27 +53,35 @@ void bind_hub(nb::module_& module) {
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("revoke", &Registry::revoke)
       .def("list", &Registry::list);
-  module.def("join", [](const Path& home, const std::string& role, const std::string& name,
-                        const std::string& text) {
-    const auto invitation = federated::Invitation::parse(text);
-    federated::Profile(home, federated::role_named(role), name).join(invitation);
-    return std::pair(invitation.name, invitation.address);
-  }, WithoutGil());
+  module.def(
+      "join",
+      [](const Path& home, const std::string& role, const std::string& name,
+         const std::string& text) {
+        const auto invitation = federated::Invitation::parse(text);
+        federated::Profile(home, federated::role_named(role), name).join(invitation);
+        return std::pair(invitation.name, invitation.address);
+      },
+      WithoutGil());
 }
 
 void bind_node(nb::module_& module) {
   using federated::Site;
-  module.def("run_node", [](const Path& home, const std::string& name,
-                            const std::vector<Path>& command, bool always_ask,
-                            const nb::callable& say, const nb::callable& output,
-                            const nb::callable& online) {
-    const nb::gil_scoped_release unlocked;
-    federated::run_node({home, name, {command.begin(), command.end()}, always_ask, telling(say),
-                         telling(output), [&] {
-                           const nb::gil_scoped_acquire lock;
-                           online();
-                         }});
-  });
+  module.def("run_node",
+             [](const Path& home, const std::string& name, const std::vector<Path>& command,
+                bool always_ask, const nb::callable& say, const nb::callable& output,
+                const nb::callable& online) {
+               const nb::gil_scoped_release unlocked;
+               federated::run_node({home,
+                                    name,
+                                    {command.begin(), command.end()},
+                                    always_ask,
+                                    telling(say),
+                                    telling(output),
+                                    [&] {
+                                      const nb::gil_scoped_acquire lock;
+                                      online();
+                                    }});
+             });
   module.def("node_folder", [](const Path& home, const std::string& name) {
     return federated::Profile(home, federated::Role::kNode, name).folder();
   });
@@ -96,7 +104,8 @@ void bind_node(nb::module_& module) {
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   nb::class_<Channel>(module, "NodeChannel")
       .def("__init__", [](Channel* channel) { new (channel) Channel(Fd(kLinkFd)); })
-      .def("send", [](Channel& channel, const json::object& frame) { channel.send(to_text(frame)); })
+      .def("send",
+           [](Channel& channel, const json::object& frame) { channel.send(to_text(frame)); })
       .def("receive", [](Channel& channel) -> std::optional<json::object> {
         const std::optional<std::string> frame = channel.receive();
         if (!frame) return std::nullopt;

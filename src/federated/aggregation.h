@@ -12,6 +12,7 @@ namespace ripstop::federated {
 
 /// The parts that change. The updates must have passed `fault_in`. Every tensor keeps its type, and
 /// one on which all nodes agree its bits. Throws Error, also when it is stopped.
-Files aggregate(const Aggregation& aggregation, const Spool& spool, const std::stop_token& stop = {});
+Files aggregate(const Aggregation& aggregation, const Spool& spool,
+                const std::stop_token& stop = {});
 
 }  // namespace ripstop::federated

@@ -122,7 +122,8 @@ Shares hold_out(std::uint64_t samples, double share, std::uint64_t seed) {
 Shares deal_evenly(std::uint64_t samples, std::uint64_t nodes, std::uint64_t seed) {
   check_enough(samples, nodes, 1);
   Shares shares(nodes);
-  for (std::uint64_t i = 0; i < samples; ++i) shares[permute(i, samples, seed) % nodes].push_back(i);
+  for (std::uint64_t i = 0; i < samples; ++i)
+    shares[permute(i, samples, seed) % nodes].push_back(i);
   return shares;
 }
 

@@ -28,8 +28,9 @@ Record record_of(const fs::path& folder, std::uint64_t number) {
 
 Fd claim_experiment(const fs::path& folder) {
   if (Fd lock = try_lock_run_folder(folder)) return lock;
-  throw StorageError(fmt::format("process {} is already running in {}. Wait for it, or give another dir.",
-                                 lock_holder_of(folder).value_or(0), folder.string()));
+  throw StorageError(
+      fmt::format("process {} is already running in {}. Wait for it, or give another dir.",
+                  lock_holder_of(folder).value_or(0), folder.string()));
 }
 
 void link_or_copy(const fs::path& from, const fs::path& to) {
@@ -189,7 +190,8 @@ void Journal::log_round(const json::object& replies) {
   }
   for (const auto& item : replies) {
     const json::object& reply = object_of(item.value());
-    if (!reply.contains("error")) metrics[fmt::format("loss/{}", item.key())] = number_at(reply, "loss");
+    if (!reply.contains("error"))
+      metrics[fmt::format("loss/{}", item.key())] = number_at(reply, "loss");
   }
   log("step", {{"step", *last_},
                {"epoch", *last_},

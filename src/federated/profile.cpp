@@ -66,7 +66,8 @@ void Profile::join(const Invitation& invitation) const {
   loop.run();
   if (failure && failure->refused) throw UsageError(failure->reason);
   if (failure) {
-    throw Error(fmt::format("cannot reach the hub at {}: {}.", invitation.address, failure->reason));
+    throw Error(
+        fmt::format("cannot reach the hub at {}: {}.", invitation.address, failure->reason));
   }
   membership_.write({{"address", invitation.address},
                      {"hub", invitation.fingerprint},

@@ -59,8 +59,8 @@ json::object Record::read() const {
     }
     return object_of(member(record, "content"));
   } catch (const FormatError& error) {
-    throw StorageError(fmt::format("{} is damaged: {}. Restore it from a backup.", path_.string(),
-                                   error.what()));
+    throw StorageError(
+        fmt::format("{} is damaged: {}. Restore it from a backup.", path_.string(), error.what()));
   }
 }
 

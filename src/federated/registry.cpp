@@ -42,7 +42,8 @@ void check_free(json::object& content, const std::string& name) {
 }
 
 json::object member_entry(std::string_view name, std::string_view role, bool local) {
-  return {{"name", name}, {"role", role}, {"state", "member"}, {"local", local}, {"since", time_now()}};
+  return {
+      {"name", name}, {"role", role}, {"state", "member"}, {"local", local}, {"since", time_now()}};
 }
 
 void redeem(json::object& content, const std::string& fingerprint, const std::string& secret) {
@@ -55,10 +56,10 @@ void redeem(json::object& content, const std::string& fingerprint, const std::st
   if (text_at(invitation, "key") == fingerprint) return;
   const std::string_view state = text_at(invitation, "state");
   if (state != "invited" || !(time_now() < number_at(invitation, "expires"))) {
-    throw UsageError(fmt::format(
-        "this invitation {}. Ask the hub's owner for a new one.",
-        state == "used" ? "has been used already"
-                        : (state == "revoked" ? "has been withdrawn" : "has expired")));
+    throw UsageError(
+        fmt::format("this invitation {}. Ask the hub's owner for a new one.",
+                    state == "used" ? "has been used already"
+                                    : (state == "revoked" ? "has been withdrawn" : "has expired")));
   }
   const std::string name(text_at(invitation, "name"));
   check_free(content, name);
@@ -154,8 +155,8 @@ Member Registry::admit(const std::string& fingerprint, const std::string& secret
   }
   const std::string name = string_of(member(*entry, "name"));
   if (member(*entry, "state") != "member") {
-    throw UsageError(
-        fmt::format("the key of {} has been revoked. Ask the hub's owner for an invitation.", name));
+    throw UsageError(fmt::format(
+        "the key of {} has been revoked. Ask the hub's owner for an invitation.", name));
   }
   return {name, role_named(string_of(member(*entry, "role"))), bool_of(member(*entry, "local"))};
 }

@@ -111,8 +111,9 @@ void Researcher::attempt(const std::function<void()>& action) {
 /// Spares the nodes their work. If it does not get through, the hub's patience ends the round.
 void Researcher::cancel(const json::object& head) {
   if (uplink_->online() && head.contains("experiment")) {
-    uplink_->send(
-        {{{"type", "cancel"}, {"ticket", head.at("ticket")}, {"experiment", head.at("experiment")}}});
+    uplink_->send({{{"type", "cancel"},
+                    {"ticket", head.at("ticket")},
+                    {"experiment", head.at("experiment")}}});
     const auto until = Clock::now() + kCancellingTime;
     const EventLoop::Watch timer = loop_.every(Millis(10), [&] {
       if (uplink_->backlog() == 0 || Clock::now() > until) loop_.stop();

@@ -172,7 +172,9 @@ Fd listen_on(const Address& address, std::string_view if_taken) {
       ::listen(socket.get(), SOMAXCONN) == 0) {
     return socket;
   }
-  const std::string_view advice = errno == EADDRINUSE ? if_taken : "Give --listen an address of this machine and a port above 1023";
+  const std::string_view advice =
+      errno == EADDRINUSE ? if_taken
+                          : "Give --listen an address of this machine and a port above 1023";
   const std::string reason = errno_text();
   throw UsageError(fmt::format("{} cannot listen on {}: {}.\n{}.", machine_name(), address.text(),
                                reason, advice));

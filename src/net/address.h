@@ -42,7 +42,9 @@ std::string interface_of(const std::string& ip);
 std::string machine_name();
 
 /// Throws UsageError, with the advice `if_taken` for a port that is in use.
-Fd listen_on(const Address& address, std::string_view if_taken = "Give --listen another port, or --join the job that uses this one");
+Fd listen_on(
+    const Address& address,
+    std::string_view if_taken = "Give --listen another port, or --join the job that uses this one");
 /// None if nobody is waiting.
 Fd accept_from(const Fd& listener);
 

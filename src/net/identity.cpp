@@ -33,9 +33,9 @@ const unsigned char* octets(std::string_view text) {
 
 std::string fingerprint_of(const X509* certificate) {
   std::array<unsigned char, 32> digest{};
-  check_openssl(certificate != nullptr &&
-                    X509_digest(certificate, EVP_sha256(), digest.data(), nullptr) == 1,
-                "hash a certificate");
+  check_openssl(
+      certificate != nullptr && X509_digest(certificate, EVP_sha256(), digest.data(), nullptr) == 1,
+      "hash a certificate");
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 

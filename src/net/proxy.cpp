@@ -54,8 +54,8 @@ std::optional<Proxy> proxy_for(std::string_view host, std::string_view url,
   if (url.empty() || is_excepted(lower_case(host), lower_case(exceptions))) return std::nullopt;
   if (const std::size_t end = url.find("://"); end != std::string_view::npos) {
     if (lower_case(url.substr(0, end)) != "http") {
-      throw UsageError(fmt::format("HTTPS_PROXY must begin with http://, but has {}://.",
-                                   url.substr(0, end)));
+      throw UsageError(
+          fmt::format("HTTPS_PROXY must begin with http://, but has {}://.", url.substr(0, end)));
     }
     url.remove_prefix(end + 3);
   }

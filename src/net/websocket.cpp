@@ -172,12 +172,14 @@ class WebSocket::Connection : public std::enable_shared_from_this<Connection> {
 
   void upgrade() {
     if (peer_fingerprint(tls().native_handle()) != destination_.fingerprint) {
-      return end({"its certificate is not the one that the invitation named. Another server is at "
-                  "that address, or something on the way inspects TLS"});
+      return end(
+          {"its certificate is not the one that the invitation named. Another server is at "
+           "that address, or something on the way inspects TLS"});
     }
     stream_.set_option(websocket::stream_base::decorator(
         [secret = destination_.secret](websocket::request_type& request) {
-          if (!secret.empty()) request.set(http::field::authorization, std::string(kBearer) + secret);
+          if (!secret.empty())
+            request.set(http::field::authorization, std::string(kBearer) + secret);
         }));
     stream_.async_handshake(response_, destination_.address.text(), destination_.path,
                             [self = shared_from_this()](const Status& status) {

@@ -118,7 +118,8 @@ void Dispatcher::open_round(ConnectionId connection, const Member& researcher,
     if (!experiment.parts.contains(name)) lacking.emplace_back(name);
   }
   if (!lacking.empty()) {
-    return floor_.send(connection, {{"type", "need"}, {"ticket", request.ticket}, {"parts", lacking}});
+    return floor_.send(connection,
+                       {{"type", "need"}, {"ticket", request.ticket}, {"parts", lacking}});
   }
   experiment.round.emplace(floor_, ++rounds_, key, researcher, std::move(request),
                            experiment.parts);
@@ -129,7 +130,8 @@ void Dispatcher::from_node(ConnectionId connection, const std::string& node,
   const std::string type = message.type();
   if (type == "hello") return welcome(connection, node, object_of(message.at("tasks")));
   if (type == "answer") return polls_.take_answer(node, message);
-  if (type != "result" && type != "progress") throw FormatError("a node cannot send such a message");
+  if (type != "result" && type != "progress")
+    throw FormatError("a node cannot send such a message");
   Experiment* experiment = concerned(experiments_, message);
   if (experiment == nullptr || !experiment->round->awaits(node)) return;
   if (type == "result") return experiment->round->take_result(node, message);
@@ -151,8 +153,8 @@ void Dispatcher::welcome(ConnectionId connection, const std::string& node,
   for (auto& [key, experiment] : experiments_) {
     if (!experiment.round) continue;
     const json::value* ticket = held.if_contains(key);
-    experiment.round->greet(node, ticket != nullptr &&
-                                      *ticket == json::value(experiment.round->request().ticket));
+    experiment.round->greet(
+        node, ticket != nullptr && *ticket == json::value(experiment.round->request().ticket));
   }
 }
 

@@ -38,7 +38,8 @@ void Polls::advance() {
       return floor_.presence(asked.first).connection == asked.second;
     });
     if (may_come && floor_.now < poll.until) return false;
-    floor_.send(poll.asker, {{"type", "outcome"}, {"ticket", poll.ticket}, {"replies", poll.answers}});
+    floor_.send(poll.asker,
+                {{"type", "outcome"}, {"ticket", poll.ticket}, {"replies", poll.answers}});
     return true;
   });
 }

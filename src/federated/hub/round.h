@@ -11,8 +11,8 @@ namespace ripstop::federated {
 
 /// A researcher's `round` message.
 struct RoundRequest {
-  std::string ticket;  ///< The same when it asks again for the same round.
-  json::object work;   ///< For all nodes. The hub does not look into it.
+  std::string ticket;                         ///< The same when it asks again for the same round.
+  json::object work;                          ///< For all nodes. The hub does not look into it.
   std::map<std::string, json::object> nodes;  ///< Likewise for each.
   bool trains = true;
   std::uint64_t least = 1;  ///< Of the nodes, that must be counted.

@@ -114,7 +114,8 @@ class HubServer::Impl {
       callers_.at(id).member = member;
       callers_.at(id).fingerprint = caller.fingerprint;
       if (!caller.secret.empty()) {
-        options_.say(fmt::format("{} {} has joined from {}", name_of(member.role), member.name, from.ip));
+        options_.say(
+            fmt::format("{} {} has joined from {}", name_of(member.role), member.name, from.ip));
       }
       act([&] { dispatcher_.connect(id, member); });
       return std::nullopt;
@@ -128,14 +129,16 @@ class HubServer::Impl {
   }
 
   Link::Events events_of(ConnectionId id) {
-    return {.opened = [] {},
-            .allowance = [this, id](const Message& head) { return dispatcher_.allowance(id, head); },
-            .received = [this, id](const Message& sent) { act([&] { dispatcher_.receive(id, sent); }); },
-            .closed =
-                [this, id](const WebSocket::Closure& closure) {
-                  callers_.erase(id);
-                  act([&] { dispatcher_.disconnect(id, closure.reason); });
-                }};
+    return {
+        .opened = [] {},
+        .allowance = [this, id](const Message& head) { return dispatcher_.allowance(id, head); },
+        .received = [this,
+                     id](const Message& sent) { act([&] { dispatcher_.receive(id, sent); }); },
+        .closed =
+            [this, id](const WebSocket::Closure& closure) {
+              callers_.erase(id);
+              act([&] { dispatcher_.disconnect(id, closure.reason); });
+            }};
   }
 
   [[nodiscard]] Millis now() const {
@@ -251,7 +254,8 @@ bool stop_hub(const std::filesystem::path& home) {
   if (*pid <= 0) throw Error("the hub runs in another container. Stop it there.");
   check_system(::kill(*pid, SIGTERM), "stop the hub");
   for (const auto until = HubClock::now() + kStoppingTime; registry.hub_pid() == pid;) {
-    if (HubClock::now() > until) throw Error(fmt::format("the hub, process {}, does not end.", *pid));
+    if (HubClock::now() > until)
+      throw Error(fmt::format("the hub, process {}, does not end.", *pid));
     std::this_thread::sleep_for(Millis(10));
   }
   return true;

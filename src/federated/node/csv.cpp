@@ -21,8 +21,14 @@ constexpr std::string_view kDigits = "0123456789";
 /// Replaces what only looks like a space, a minus or nothing.
 std::string plain_cell(std::string cell) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kLookalikes{
-      {{"\u00a0", " "}, {"\u202f", " "}, {"\u2009", " "}, {"\u2212", "-"}, {"\u2019", "'"},
-       {"\ufeff", ""}, {"\u200b", ""}, {"\x1a", ""}}};
+      {{"\u00a0", " "},
+       {"\u202f", " "},
+       {"\u2009", " "},
+       {"\u2212", "-"},
+       {"\u2019", "'"},
+       {"\ufeff", ""},
+       {"\u200b", ""},
+       {"\x1a", ""}}};
   if (std::ranges::any_of(cell, [](unsigned char c) { return c > 127 || c == 0x1a; })) {
     for (const auto& [odd, plain] : kLookalikes) {
       for (std::size_t at = 0; (at = cell.find(odd, at)) != std::string::npos;) {
@@ -91,7 +97,8 @@ char guess_delimiter(std::string_view text) {
   for (const char delimiter : {'\t', ';', '|', ','}) {
     std::map<std::size_t, std::size_t> by_width;
     try {
-      for (const CsvRow& row : split_csv(text, delimiter, kSniffedRows)) ++by_width[row.cells.size()];
+      for (const CsvRow& row : split_csv(text, delimiter, kSniffedRows))
+        ++by_width[row.cells.size()];
     } catch (const UsageError&) {
       continue;
     }

@@ -40,7 +40,8 @@ std::unique_ptr<PlanHost::Process> PlanHost::prepare(void (PlanHost::*read)()) {
   process->output.emplace(loop_, std::move(process->plumbing.output), log_, events_.output);
   process->errors.emplace(loop_, std::move(process->plumbing.errors), log_, events_.output);
   process->channel.emplace(std::move(process->plumbing.socket));
-  process->readable = loop_.when_readable(process->channel->fd(), [this, read] { (this->*read)(); });
+  process->readable =
+      loop_.when_readable(process->channel->fd(), [this, read] { (this->*read)(); });
   return process;
 }
 

@@ -57,11 +57,12 @@ class NodeService {
               {.said = [this](const json::object& frame) { hear(frame); },
                .died = [this](const std::string& how) { crashed(how); },
                .output = options.output}),
-        uplink_(loop_, profile_, &spool_,
-                {.opened = [this] { opened(); },
-                 .allowance = [](const Message&) { return std::numeric_limits<std::uint64_t>::max(); },
-                 .received = [this](Message message) { receive(std::move(message)); },
-                 .closed = [this](const WebSocket::Closure& closure) { closed(closure); }}) {}
+        uplink_(
+            loop_, profile_, &spool_,
+            {.opened = [this] { opened(); },
+             .allowance = [](const Message&) { return std::numeric_limits<std::uint64_t>::max(); },
+             .received = [this](Message message) { receive(std::move(message)); },
+             .closed = [this](const WebSocket::Closure& closure) { closed(closure); }}) {}
 
   void run() {
     loop_.run();
@@ -94,12 +95,15 @@ class NodeService {
   void receive(Message message) {
     const std::string type = message.type();
     if (type == "question") {
-      uplink_.send({{{"type", "answer"}, {"poll", message.at("poll")}, {"answer", answer(message)}}});
+      uplink_.send(
+          {{{"type", "answer"}, {"poll", message.at("poll")}, {"answer", answer(message)}}});
     } else if (type == "task") {
       take(std::move(message));
     } else if (type == "release") {
-      drop_if([experiment = message.text("experiment"), ticket = message.text("ticket")](
-                  const NodeTask& task) { return task.experiment == experiment && task.ticket == ticket; });
+      drop_if([experiment = message.text("experiment"),
+               ticket = message.text("ticket")](const NodeTask& task) {
+        return task.experiment == experiment && task.ticket == ticket;
+      });
     }
     go_on();
   }
@@ -129,7 +133,8 @@ class NodeService {
         return {{"data", site_.search(array_of(member(question, "tags")))}};
       }
       const std::string source = string_of(member(question, "source"));
-      if (const json::value& description = member(question, "description"); !description.is_null()) {
+      if (const json::value& description = member(question, "description");
+          !description.is_null()) {
         submit(message, source, string_of(description));
       }
       return {{"state", site_.state_of(source)}, {"needs_approval", !trusts(message)}};
@@ -142,14 +147,17 @@ class NodeService {
     const std::string sender = message.text("researcher");
     const json::object plan = site_.submit_plan(source, sender, description);
     if (trusts(message)) return;
-    options_.say(fmt::format("a plan from {} awaits approval: ripstop node --name {} approve {:.16}",
-                             sender, options_.name, text_at(plan, "hash")));
+    options_.say(
+        fmt::format("a plan from {} awaits approval: ripstop node --name {} approve {:.16}", sender,
+                    options_.name, text_at(plan, "hash")));
   }
 
   void take(Message order) {
     const std::string experiment = order.text("experiment");
     const std::string ticket = order.text("ticket");
-    drop_if([&](const NodeTask& task) { return task.experiment == experiment && task.ticket != ticket; });
+    drop_if([&](const NodeTask& task) {
+      return task.experiment == experiment && task.ticket != ticket;
+    });
     if (const auto held = std::ranges::find(tasks_, experiment, &NodeTask::experiment);
         held != tasks_.end()) {
       if (!std::exchange(held->wanted, true) && held->result) uplink_.send(*held->result);
@@ -176,7 +184,9 @@ class NodeService {
   }
 
   void go_on() {
-    const auto waits = [](const NodeTask& task) { return task.wanted && !task.running && !task.result; };
+    const auto waits = [](const NodeTask& task) {
+      return task.wanted && !task.running && !task.result;
+    };
     if (std::ranges::any_of(tasks_, waits)) {
       drop_if([](const NodeTask& task) { return task.running && !task.wanted; });
     }
@@ -253,7 +263,10 @@ class NodeService {
   }
 
   static Message about(const NodeTask& task, std::string_view type, const json::value& reply) {
-    return {{{"type", type}, {"experiment", task.experiment}, {"ticket", task.ticket}, {"reply", reply}}};
+    return {{{"type", type},
+             {"experiment", task.experiment},
+             {"ticket", task.ticket},
+             {"reply", reply}}};
   }
 
   void finish(NodeTask& task, json::object reply) {
@@ -271,10 +284,11 @@ class NodeService {
     });
     std::error_code ignored;
     if (files.empty()) std::filesystem::remove(task.update, ignored);
-    options_.say(fmt::format("{}, {} {}: {}", task.experiment,
-                             text_at(task.audited, "task") == "evaluate" ? "evaluation after round" : "round",
-                             number_at(task.audited, "round"),
-                             reply.contains("error") ? text_at(reply, "error") : "done"));
+    options_.say(fmt::format(
+        "{}, {} {}: {}", task.experiment,
+        text_at(task.audited, "task") == "evaluate" ? "evaluation after round" : "round",
+        number_at(task.audited, "round"),
+        reply.contains("error") ? text_at(reply, "error") : "done"));
     task.order.files.clear();
     task.result = about(task, "result", reply);
     task.result->files = std::move(files);

@@ -115,9 +115,12 @@ json::object Site::submit_plan(std::string_view source, const std::string& sende
       }
       make_directories(folder_ / "plans");
       FileSystem().write_atomically(plan_path(hash), bytes_of(source));
-      plans[hash] = json::object{{"hash", hash},     {"state", "pending"},
-                                 {"viewed", false},  {"sender", sender},
-                                 {"description", description.substr(0, 1000)}, {"time", time_now()}};
+      plans[hash] = json::object{{"hash", hash},
+                                 {"state", "pending"},
+                                 {"viewed", false},
+                                 {"sender", sender},
+                                 {"description", description.substr(0, 1000)},
+                                 {"time", time_now()}};
     }
     entry = section(plans, hash);
   });

@@ -30,9 +30,11 @@ std::size_t filled(const CsvRow& row) {
 /// "0,1,2", as pandas names the columns of an array.
 bool counts_columns(const CsvRow& row) {
   std::size_t next = 0;
-  return std::ranges::all_of(row.cells, [&](const std::string& cell) {
-           return (cell.empty() && next == 0) || cell == std::to_string(next++);
-         }) && next > 2;
+  return std::ranges::all_of(row.cells,
+                             [&](const std::string& cell) {
+                               return (cell.empty() && next == 0) || cell == std::to_string(next++);
+                             }) &&
+         next > 2;
 }
 
 bool is_total(const CsvRow& row) {
@@ -58,7 +60,9 @@ struct DecimalVotes {
     const bool point = number_in(cell, '.').has_value();
     if (point != number_in(cell, ',').has_value()) ++(point ? points : commas);
   }
-  [[nodiscard]] char winner() const { return points == commas ? '\0' : (points > commas ? '.' : ','); }
+  [[nodiscard]] char winner() const {
+    return points == commas ? '\0' : (points > commas ? '.' : ',');
+  }
 };
 
 }  // namespace
@@ -86,10 +90,10 @@ Table::Table(std::string_view text, const TableOptions& options) {
     for (std::size_t i = 0; i < *at; ++i) skipped_.push_back(rows_[i].line);
     rows_.erase(rows_.begin(), rows_.begin() + static_cast<std::ptrdiff_t>(*at + 1));
   } else if (!options.delimiter && delimiter_ == ',' && width == 2 && rows_[0].cells.size() == 1) {
-    throw UsageError(fmt::format(
-        "row {} has one cell and the others two. If the comma is a decimal mark, give "
-        "--delimiter ';', and if not, --delimiter ','",
-        rows_[0].line));
+    throw UsageError(
+        fmt::format("row {} has one cell and the others two. If the comma is a decimal mark, give "
+                    "--delimiter ';', and if not, --delimiter ','",
+                    rows_[0].line));
   }
   drop_surroundings(header, width);
   if (rows_.empty()) throw UsageError("it has a header, but no rows");
@@ -100,7 +104,8 @@ Table::Table(std::string_view text, const TableOptions& options) {
 std::size_t Table::usual_width() const {
   std::map<std::size_t, std::size_t, std::greater<>> by_width;
   for (const CsvRow& row : rows_) ++by_width[row.cells.size()];
-  return std::ranges::max_element(by_width, {}, [](const auto& item) { return item.second; })->first;
+  return std::ranges::max_element(by_width, {}, [](const auto& item) { return item.second; })
+      ->first;
 }
 
 /// The data begin with the first row that has numbers, and no words, in columns of numbers. The
@@ -133,7 +138,8 @@ std::optional<std::size_t> Table::find_header(std::size_t width) const {
         (!has_numbers || std::ranges::any_of(row.cells, is_number))) {
       break;
     }
-    if (2 * filled(row) > fullest && (!header || filled(row) >= filled(judged[*header]))) header = i;
+    if (2 * filled(row) > fullest && (!header || filled(row) >= filled(judged[*header])))
+      header = i;
   }
   return header;
 }

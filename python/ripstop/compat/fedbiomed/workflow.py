@@ -138,7 +138,9 @@ class Workflow(Settings):
         if self._fds is None:
             raise UsageError("the experiment needs tags or training_data.")
         model = self._built()[1]
-        nodes = [n for n in self._fds.node_ids() if self._nodes is None or n in self._nodes]
+        if self._tags and set(self._nodes or ()) - set(self._fds.node_ids()):
+            self.set_training_data(None)  # set_nodes has added one since the search.
+        nodes = self._nodes or self._fds.node_ids()
         recipe = self._recipe()
         if self._round == 0:
             _vacated(self._folder)

@@ -118,7 +118,8 @@ class Experiment(Workflow):
         return kind(self._fds)
 
     def _sample(self, nodes: list[str]) -> Any:
-        return self._strategy.sample_nodes(self._round)
+        sampled = self._strategy.sample_nodes(self._round)  # From all that have the data.
+        return [node for node in sampled if self._nodes is None or node in nodes]
 
     def _shaped(self, replies: Replies) -> Any:
         return Responses(replies.values())

@@ -1,0 +1,99 @@
+"""Flower's deployment runtime on loopback: a SuperLink, SuperNodes, and a run of flower_app.py."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from launchers import HERE
+
+BIN = HERE.parent / "build" / "flower" / "bin"
+_TIMEOUT_S = 600
+_APP = """
+[project]
+name = "rounds"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "bench"
+[tool.flwr.app.components]
+serverapp = "flower_app:server"
+clientapp = "flower_app:client"
+[tool.flwr.app.config]
+"""
+_QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+
+
+def version() -> str:
+    code = "from importlib.metadata import version; print(version('flwr'))"
+    return subprocess.check_output([BIN / "python", "-c", code], text=True).strip()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _wait_for(port: int) -> None:
+    for _ in range(10 * _TIMEOUT_S):
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.1)
+
+
+@contextmanager
+def deployment(
+    folder: Path, nodes: int, tensors: int, numbers: int
+) -> Iterator[tuple[Callable[[], tuple[float, float]], int]]:
+    """Gives a function that runs a round and returns its seconds and the first weight, and the
+    SuperLink's pid. It has no TLS, which is in its favour."""
+    (app := folder / "app").mkdir(parents=True)
+    shutil.copy(HERE / "flower_app.py", app)
+    config = {"nodes": nodes, "tensors": tensors, "numbers": numbers, "turns": f'"{folder}/turns"'}
+    (app / "pyproject.toml").write_text(_APP + "".join(f"{k} = {v}\n" for k, v in config.items()))
+    link = f"127.0.0.1:{(port := _free_port())}"
+    (folder / "config.toml").write_text(
+        f'[superlink]\ndefault = "bench"\n[superlink.bench]\naddress = "{link}"\ninsecure = true\n'
+    )
+    variables = os.environ | _QUIET | {"FLWR_HOME": str(folder), "PATH": f"{BIN}:{os.defpath}"}
+    groups: list[int] = []
+
+    def signal_all(number: int) -> None:
+        for group in groups:
+            with suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "flower.log").open("w"))
+
+        def start(*command: str) -> None:
+            process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, process_group=0)
+            stack.callback(process.wait)
+            stack.callback(signal_all, signal.SIGKILL)
+            groups.append(process.pid)
+
+        turns = stack.enter_context(socket.create_server(f"{folder}/turns", family=socket.AF_UNIX))
+        turns.settimeout(_TIMEOUT_S)
+        start("flower-superlink", "--insecure", f"--port={port}", "--disable-runtime-dependency-installation")
+        _wait_for(port)
+        for number in range(1, nodes + 1):
+            own = [f"--port={_free_port()}", f"--node-config=number={number}"]
+            start("flower-supernode", "--insecure", f"--superlink={link}", *own)
+        subprocess.run(["flwr", "run", app], env=variables, stdout=log, stderr=log, check=True)
+        server = stack.enter_context(turns.accept()[0])
+        server.settimeout(_TIMEOUT_S)
+        lines = stack.enter_context(server.makefile())
+        lines.readline()
+
+        def run_round() -> tuple[float, float]:
+            signal_all(signal.SIGCONT)
+            server.sendall(b".")
+            seconds, first = map(float, lines.readline().split())
+            signal_all(signal.SIGSTOP)  # Or its polling would slow the other contender down.
+            return seconds, first
+
+        yield run_round, groups[0]
