@@ -44,7 +44,7 @@ class Shift(federated.Plan):
     @torch.no_grad()
     def finish(self, model: nn.Module) -> None:
         for parameter in model.parameters():
-            parameter += self.number
+            parameter.add_(self.number)
 
 
 def numbers_for(megabytes: int) -> int:
@@ -113,7 +113,9 @@ def federation(nodes: int, *, relayed: bool = False) -> Iterator[Federation]:
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             Thread(target=relay, args=(listener, port), daemon=True).start()
             address = f"--address=127.0.0.1:{listener.getsockname()[1]}"
-            ripstop("node", "--name=node1", "join", ripstop("hub", "invite", "node", "node1", address))
+            ripstop(
+                "node", "--name=node1", "join", ripstop("hub", "invite", "node", "node1", address)
+            )
         for number in range(1, nodes + 1):
             (table := folder / f"{number}.csv").write_text("x,y\n" + "1,1\n" * number)
             ripstop("node", name := f"--name=node{number}", "add", table, "--tags=rows")
@@ -167,7 +169,12 @@ def hub_peak(nodes: int, megabytes: int, rounds: int) -> list[str]:
         experiment.run(rounds)
         seconds, peak = time.perf_counter() - began, status_mb(here.hub, "VmHWM")
         check(first_weight(experiment), rounds, nodes)
-    return [str(nodes), f"{megabytes:,} MB", f"{peak:.0f} MB = {peak / megabytes:.2f}", f"{rounds} in {seconds:.0f} s"]
+    return [
+        str(nodes),
+        f"{megabytes:,} MB",
+        f"{peak:.0f} MB = {peak / megabytes:.2f}",
+        f"{rounds} in {seconds:.0f} s",
+    ]
 
 
 def growth(rounds: int) -> str:

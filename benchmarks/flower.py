@@ -71,14 +71,21 @@ def deployment(
         log = stack.enter_context((folder / "flower.log").open("w"))
 
         def start(*command: str) -> None:
-            process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, process_group=0)
+            process = subprocess.Popen(
+                command, env=variables, stdout=log, stderr=log, process_group=0
+            )
             stack.callback(process.wait)
             stack.callback(signal_all, signal.SIGKILL)
             groups.append(process.pid)
 
         turns = stack.enter_context(socket.create_server(f"{folder}/turns", family=socket.AF_UNIX))
         turns.settimeout(_TIMEOUT_S)
-        start("flower-superlink", "--insecure", f"--port={port}", "--disable-runtime-dependency-installation")
+        start(
+            "flower-superlink",
+            "--insecure",
+            f"--port={port}",
+            "--disable-runtime-dependency-installation",
+        )
         _wait_for(port)
         for number in range(1, nodes + 1):
             own = [f"--port={_free_port()}", f"--node-config=number={number}"]

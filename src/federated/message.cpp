@@ -1,11 +1,33 @@
 #include "federated/message.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "base/text.h"
 #include "ripstop/errors.h"
 
 namespace ripstop::federated {
+namespace {
+
+constexpr int kMostDepth = 8;
+
+bool is_within(const json::value& value, int depth) {
+  const auto inside = [&](const json::value& item) {
+    return depth > 0 && is_within(item, depth - 1);
+  };
+  if (const json::array* array = value.if_array()) return std::ranges::all_of(*array, inside);
+  const json::object* object = value.if_object();
+  return object == nullptr ||
+         std::ranges::all_of(*object, [&](const auto& item) { return inside(item.value()); });
+}
+
+}  // namespace
+
+bool is_modest(const json::object& object, std::size_t most_bytes) {
+  const json::value value(object);
+  return is_within(value, kMostDepth) && to_text(value).size() <= most_bytes;
+}
 
 std::string_view name_of(Role role) {
   return role == Role::kNode ? "node" : "researcher";

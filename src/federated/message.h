@@ -32,6 +32,12 @@ bool is_name(std::string_view text);
 /// Throws UsageError.
 void check_name(std::string_view text);
 
+/// Of what a node says about its task.
+inline constexpr std::size_t kMostReplyBytes = std::size_t{16} << 10;
+
+/// Whether it is so short and so shallow that it can be passed on within other objects.
+bool is_modest(const json::object& object, std::size_t most_bytes);
+
 struct Message {
   json::object head;
   Files files;

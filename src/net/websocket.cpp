@@ -202,6 +202,7 @@ class WebSocket::Connection : public std::enable_shared_from_this<Connection> {
         doorman_({peer_fingerprint(tls().native_handle()), std::string(request_.target()), secret});
     if (over_) return;
     if (!refusal) return stream_.async_accept(request_, then(&Connection::opened));
+    if (refusal->empty()) return refused();
     outgoing_ = fmt::format(
         "HTTP/1.1 403 Forbidden\r\nContent-Type: text/plain; charset=utf-8\r\n"
         "Content-Length: {}\r\nConnection: close\r\n\r\n{}",

@@ -48,7 +48,8 @@ class WebSocket {
     std::string path;
     std::string secret;
   };
-  /// Returns the reason to refuse a caller, if there is one.
+  /// Returns the reason to refuse a caller, if there is one. With an empty one it merely hangs up,
+  /// and the caller may try again.
   using Doorman = std::function<std::optional<std::string>(const Caller&)>;
   WebSocket(EventLoop& loop, const Identity& identity, Fd socket, Doorman doorman, Events events);
 

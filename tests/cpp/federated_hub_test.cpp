@@ -42,6 +42,7 @@ class RunningHub : public testing::Test {
   Spool spool{home.path() / "spool"};
   Researcher researcher{home.path(), "r", &spool};
   std::atomic<bool> answers = true;
+  std::atomic<bool> deep = false;
 
  private:
   void work(const Message& task) {
@@ -50,7 +51,8 @@ class RunningHub : public testing::Test {
     for (float& weight : weights) ++weight;
     Message result{task.head, {{"update", weights_file(spool, weights)}}};
     result.head["type"] = "result";
-    result.head["reply"] = json::object{{"samples", 3}};
+    result.head["reply"] =
+        parse_object(deep ? R"({"samples": 3, "x": [[[[[[[[[1]]]]]]]]]})" : R"({"samples": 3})");
     node_.send(result);
   }
 
@@ -90,6 +92,12 @@ TEST_F(RunningHub, AModelOfManyChunksGoesRoundAndACancelledRoundLeavesNoTrace) {
   answers = true;
   model = request_round(model).files.at(kModelPart);
   EXPECT_EQ(values_in(model), std::vector<float>(Link::kChunkBytes + 3, 2));
+}
+
+TEST_F(RunningHub, ATooDeepReplyIsRejectedBeforeItCanSpoilARecord) {
+  deep = true;
+  const Message outcome = request_round(weights_file(spool, {1}));
+  EXPECT_THAT(to_text(outcome.at("replies")), testing::HasSubstr("it is too large"));
 }
 
 TEST_F(RunningHub, AMalformedRequestIsAnsweredAndTheHubGoesOn) {

@@ -262,6 +262,35 @@ class Federation {
   int failed_rounds_ = 0;
 };
 
+TEST(Dispatcher, TellsAResearcherThatIsDisplacedAndNamesANodeThatDoesNotAnswer) {
+  Dispatcher hub;
+  const auto tell = [&](ConnectionId from, std::string_view text) {
+    hub.receive(from, {parse_object(text)});
+  };
+  const auto told = [&](ConnectionId to) {
+    std::string all;
+    for (const Effect& effect : hub.take_effects()) {
+      const Send* send = std::get_if<Send>(&effect);
+      if (send != nullptr && send->to == to) all += to_text(send->message.head);
+    }
+    return all;
+  };
+  for (const ConnectionId link : {1, 2}) {
+    hub.connect(link, {"r", Role::kResearcher});
+    tell(link, fmt::format(R"({{"type": "round", "experiment": "e", "ticket": "{}", "work": {{}},
+        "nodes": {{"a": {{}}}}, "trains": true, "least": 1, "patience_s": 1, "deadline_s": null,
+        "method": null, "parts": {{"model": 1}}}})",
+                           link));
+  }
+  EXPECT_THAT(told(1), testing::HasSubstr("another process has taken the experiment over"));
+  hub.connect(3, {"a"});
+  tell(3, R"({"type": "hello", "tasks": {}})");
+  tell(2, R"({"type": "question", "ticket": "q", "nodes": null, "question": {}})");
+  EXPECT_EQ(told(2), "");
+  hub.advance(*hub.alarm());
+  EXPECT_THAT(told(2), testing::HasSubstr("has not answered in time"));
+}
+
 TEST(SimulatedFederation, EndsWithTheSameBitsWhateverIsLost) {
   const float undisturbed = Federation({}).run();
   int restarts = 0;

@@ -116,7 +116,9 @@ class Home:
     def start_node(self, name, *flags, hub=None, variables=None):
         hub = hub or self
         before = hub.log("hub").count(f"node {name} is online")
-        self.spawn(name, "node", "--name", name, "start", "--threads=1", *flags, variables=variables)
+        self.spawn(
+            name, "node", "--name", name, "start", "--threads=1", *flags, variables=variables
+        )
         hub.wait_for("hub", f"node {name} is online", before + 1)
 
     def add_table(self, node):

@@ -62,7 +62,8 @@ class MyTrainingPlan(TorchTrainingPlan):
         return params
 """
 RUN_3 = """
-import json, os
+import json, os, torch
+torch.manual_seed(1)
 from fedbiomed.researcher.environ import environ
 from fedbiomed.researcher.experiment import Experiment
 from fedbiomed.researcher.aggregators.fedavg import FedAverage
@@ -77,7 +78,7 @@ assert exp.aggregated_params()[2]["params"]["steps"] == 3 * 2 * 3
 assert exp.model_instance().fc.bias.tolist() == [0.25] * 10
 frame = exp.training_replies()[0].dataframe()
 assert list(frame.node_id) == ["a", "b"] and frame.success.all() and set(frame.msg) == {""}
-assert all(0 < t["rtime_training"] and 0 < t["ptime_training"] and 0 < t["rtime_total"] for t in frame.timing)
+assert all(t["rtime_total"] * t["rtime_training"] * t["ptime_training"] > 0 for t in frame.timing)
 assert os.listdir(os.path.join(environ["TENSORBOARD_RESULTS_DIR"], exp.experimentation_folder()))
 print("RESULT", exp.aggregated_params()[2]["params_path"])
 """
@@ -93,7 +94,8 @@ class Clinic(TorchTrainingPlan):
     class Net(nn.Module):
         def __init__(self, width):
             super().__init__()
-            self.layers = nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Linear(width, 2))
+            hidden = nn.Linear(3, width), nn.BatchNorm1d(width)
+            self.layers = nn.Sequential(*hidden, nn.Linear(width, 2))
 
         def forward(self, x):
             return self.layers(x)
@@ -105,7 +107,8 @@ class Clinic(TorchTrainingPlan):
         return SGD(self.model().parameters(), lr=optimizer_args["lr"])
 
     def init_dependencies(self):
-        return ["from torch.optim import SGD", "from fedbiomed.common.dataset import TabularDataset"]
+        table = "from fedbiomed.common.dataset import TabularDataset"
+        return ["from torch.optim import SGD", table]
 
     def training_data(self):
         return DataManager(TabularDataset(["x", 1, "z"], "sick", target_transform=first))
@@ -184,6 +187,7 @@ def plans(tmp_path):
 @pytest.fixture
 def version_6(home, plans):
     def version_6(training_args=(), **options):
+        torch.manual_seed(0)
         given = {"loader_args": {"batch_size": 64}, "optimizer_args": {"lr": 0.5}, "epochs": 1}
         options = {"training_plan_class": plans.Clinic, "model_args": {"width": 4}} | options
         return Experiment(tags="clinic", training_args=given | dict(training_args), **options)
@@ -198,10 +202,10 @@ def weights_of(experiment):
 @pytest.mark.parametrize(("plan", "run"), [(PLAN_3, RUN_3), (PLAN_6, RUN_6)], ids=["3.4", "6"])
 def test_a_script_and_notebook_cells_give_the_same_model(home, tmp_path, plan, run):
     os.environ["IPYTHONDIR"] = str(tmp_path / "ipython")  # `home` restores the variables.
-    (script := tmp_path / "script.py").write_text(plan + run)
+    stale = plan.replace("return F.", "return 0 * F.")
+    (script := tmp_path / "script.py").write_text(f"{stale}{plan}\ndatasets = []{run}{stale}")
     from_script = home.run(script, program=COMPAT).stdout
 
-    stale = plan.replace("return F.", "return 0 * F.")
     cells = ["import ripstop\nripstop.compat.install()", stale, "%time 1 + 1", plan, run]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
@@ -251,7 +255,9 @@ def test_an_agg_optimizer_steps_the_parameters_and_leaves_buffers_alone(version_
         for name, parameter in reference.items():
             parameter.grad = before[name].double() - mean[name].double()
         adam.step()
-        expected = mean | {name: parameter.detach().float() for name, parameter in reference.items()}
+        expected = mean | {
+            name: parameter.detach().float() for name, parameter in reference.items()
+        }
         # A bias before BatchNorm has only rounding for a gradient, which Adam magnifies.
         actual = weights_of(stepped) | {"layers.0.bias": expected["layers.0.bias"]}
         torch.testing.assert_close(actual, expected)
@@ -275,21 +281,30 @@ class Counting(aggregators.FedAverage):
 
 def test_users_strategies_and_aggregators_run_in_both_versions(version_6, tmp_path):
     def version_3(**options):
+        torch.manual_seed(0)
         options |= {"model_path": str(tmp_path / "plan3.py"), "model_class": "MyTrainingPlan"}
         return Experiment3(["#MNIST"], model_args={"classes": 10}, **options)
 
     for version in (version_3, version_6):
-        chosen, alone = version(node_selection_strategy=OnlyB, aggregator=Counting), version(nodes=["b"])
+        chosen, alone = (
+            version(node_selection_strategy=OnlyB, aggregator=Counting),
+            version(nodes=["b"]),
+        )
         chosen.run(1), alone.run(1)
         chosen.breakpoint()
-        chosen = type(chosen).load_breakpoint(Path(chosen.experimentation_path(), "breakpoint_0000"))
+        chosen = type(chosen).load_breakpoint(
+            Path(chosen.experimentation_path(), "breakpoint_0000")
+        )
         chosen.run(1), alone.run(1)
         assert chosen.aggregator().calls == 2
         assert_same_bits(*(each.aggregated_params()[1]["params"] for each in (chosen, alone)))
 
 
 def test_an_earlier_breakpoint_gives_the_same_bits_and_loses_no_later_round(version_6):
-    options = {"agg_optimizer": Optimizer(0.5, modules=[declearn.MomentumModule()]), "round_limit": 3}
+    options = {
+        "agg_optimizer": Optimizer(0.5, modules=[declearn.MomentumModule()]),
+        "round_limit": 3,
+    }
     first = version_6(save_breakpoints=True, retain_full_history=False, **options)
     first.run()
     second = Experiment.load_breakpoint(Path(first.experimentation_path(), "breakpoint_0000"))
@@ -323,7 +338,9 @@ def test_version_3_has_setters_a_dry_run_a_local_job_and_model_approval(home, pl
     statuses = {s["node_id"]: s["is_approved"] for s in experiment.check_model_status().data()}
     assert statuses == {"a": True, "b": False}
 
-    job = localJob(str(home.path / "a-mnist"), "MyTrainingPlan", path, {"batch_size": 10}, {"classes": 10})
+    job = localJob(
+        str(home.path / "a-mnist"), "MyTrainingPlan", path, {"batch_size": 10}, {"classes": 10}
+    )
     job.start_training()
     assert job.model.steps == 2 * 3
 
@@ -340,8 +357,12 @@ def test_the_default_strategy_raises_if_one_node_fails(version_6):
     [
         ({"training_args": {"epoch": 1}}, "unknown argument, 'epoch'. Did you mean epochs"),
         ({"training_args": {"lr": 1}}, r"Did you mean optimizer_args\['lr'\]"),
-        ({"training_args": {"dp_args": {"type": "local", "sigma": 1, "clip": 1}}}, "refuses dp_args"),
+        (
+            {"training_args": {"dp_args": {"type": "local", "sigma": 1, "clip": 1}}},
+            "refuses dp_args",
+        ),
         ({"training_args": {"test_metric": "AUC"}}, "test_metric must be one of"),
+        ({"training_args": {"loader_args": {"sampler": [17]}}}, "cannot have 'sampler'"),
         ({"secagg": True}, "refuses secagg"),
     ],
 )
@@ -356,7 +377,9 @@ def test_images_and_mnist_come_as_tensors_and_data_sets_come_and_go(home, plans,
         Image.new("L", (28, 28), 51).save(folder / f"{number}.PNG")
     (folder / "._1.PNG").write_bytes(b"Finder's")
     entry = {"path": str(folder.parent), "data_type": "images", "name": "scans", "description": ""}
-    (file := tmp_path / "scans.json").write_text(json.dumps(entry | {"tags": "scan, grey"}), "utf-8-sig")
+    (file := tmp_path / "scans.json").write_text(
+        json.dumps(entry | {"tags": "scan, grey"}), "utf-8-sig"
+    )
     node_command(home, "a", "add-dataset-from-file", file)
     assert Requests().ping_nodes() == ["a", "b"]
     (found,) = Requests().search(["grey", "scan"]).values()
@@ -369,20 +392,27 @@ def test_images_and_mnist_come_as_tensors_and_data_sets_come_and_go(home, plans,
             def init_model(self):
                 return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
             def training_data(self):
-                kind = {"mnist": MnistDataset, "images": ImageFolderDataset}[self.model_args()["kind"]]
+                kind = MnistDataset if self.model_args()["kind"] == "mnist" else ImageFolderDataset
                 return DataManager(dataset=kind(transform=lambda image: image[:1]), shuffle=True)
             def testing_step(self, data, target):
                 return [data.mean(), float(target.dtype == torch.int64)]
     """)
     Path(plans.__file__).write_text(PLAN_6 + source)
     exec(source, vars(plans))
-    given = {"epochs": 1, "optimizer_args": {"lr": 0.1}, "test_ratio": 0.5, "test_on_local_updates": True}
+    given = {
+        "epochs": 1,
+        "optimizer_args": {"lr": 0.1},
+        "test_ratio": 0.5,
+        "test_on_local_updates": True,
+    }
     for tag, kind, mean in (("scan", "images", 0.2), ("#MNIST", "mnist", 0.5)):
         options = {"training_plan_class": plans.Pictures, "model_args": {"kind": kind}}
         (experiment := Experiment(tags=[tag], training_args=given, **options)).run(1)
         events = Path(experiment.experimentation_path(), "events.jsonl").read_text().splitlines()
         logged = json.loads(events[-2])["metrics"]
-        assert (logged["held-out Custom_1"], logged["held-out Custom_2"]) == pytest.approx((mean, 1), 0.03)
+        assert (logged["held-out Custom_1"], logged["held-out Custom_2"]) == pytest.approx(
+            (mean, 1), 0.03
+        )
 
     node_command(home, "a", "delete", input="3\n")
     assert Requests().search(["scan"]) == {}
@@ -411,4 +441,6 @@ def test_class_metrics_are_over_all_held_out_samples(name, options, expected):
 def test_regression_metrics():
     pairs = [(torch.tensor([[1.0], [2.0], [5.0]]), torch.tensor([1.0, 2.0, 3.0]))]
     names = "MEAN_SQUARE_ERROR", "MEAN_ABSOLUTE_ERROR", "EXPLAINED_VARIANCE"
-    assert [metrics.measure(name, pairs, {}) for name in names] == pytest.approx([4 / 3, 2 / 3, -1 / 3])
+    assert [metrics.measure(name, pairs, {}) for name in names] == pytest.approx(
+        [4 / 3, 2 / 3, -1 / 3]
+    )

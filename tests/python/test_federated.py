@@ -9,11 +9,11 @@ from contextlib import closing
 
 import pytest
 import torch
+from federated_plans import LEARNING_RATE, Line, Small
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ripstop
-from federated_plans import LEARNING_RATE, Line, Small
 from federation import SIZES, Home, table_of, wait_until
 from harness import assert_same_bits
 from ripstop import federated
@@ -82,16 +82,11 @@ def test_real_nodes_give_the_bits_of_virtual_ones_across_a_resume(
 
     data = {node: federated.Source("csv", home.path / f"secret-{node}.csv") for node in SIZES}
     options |= {"training": TRAINING, "dir": tmp_path / "virtual", "workers": 1}
-    simulated = federated.simulate(Sourceless, data, rounds=4, **options)
+    simulated = federated.simulate(Small, data, rounds=4, **options)
     assert_same_bits(resumed.model.state_dict(), simulated.model.state_dict())
     chosen = [tuple(round.replies) for round in history]
     assert {len(nodes) for nodes in chosen} == {2}
     assert len(set(chosen)) > 1
-
-
-class Sourceless(Small):
-    def finish(self, model):
-        pass
 
 
 def test_a_users_aggregator_gets_each_update_and_keeps_its_state(experiment):
@@ -194,7 +189,11 @@ def test_held_out_metrics_and_each_nodes_loss_reach_the_report_and_tensorboard(
     history = trial.run(2)
     result = trial.evaluate()
 
-    assert {node: reply.samples for node, reply in result.replies.items()} == {"a": 10, "b": 6, "c": 2}
+    assert {node: reply.samples for node, reply in result.replies.items()} == {
+        "a": 10,
+        "b": 6,
+        "c": 2,
+    }
     right = sum(reply.before["accuracy"] * reply.samples for reply in result.replies.values())
     assert result.before["accuracy"] == pytest.approx(right / 18)
     assert history[0].replies["a"].samples == 30
@@ -209,7 +208,12 @@ def test_held_out_metrics_and_each_nodes_loss_reach_the_report_and_tensorboard(
     assert board.Scalars("validation/accuracy")[0].value == pytest.approx(right / 18)
     home.run("report", trial.dir)
     page = (trial.dir / "report.html").read_text()
-    for words in ("<dt>Rounds</dt><dd>2</dd>", "<h3>loss/c</h3>", "<h3>accuracy/a</h3>", "finished"):
+    for words in (
+        "<dt>Rounds</dt><dd>2</dd>",
+        "<h3>loss/c</h3>",
+        "<h3>accuracy/a</h3>",
+        "finished",
+    ):
         assert words in page
 
 
@@ -253,7 +257,9 @@ def test_only_the_user_can_read_the_credentials(home):
 
 
 def test_a_taken_port_or_folder_is_named(home, tmp_path):
-    other = Home(tmp_path).run("hub", "start", f"--listen=127.0.0.1:{home.port}", "--background", code=1)
+    other = Home(tmp_path).run(
+        "hub", "start", f"--listen=127.0.0.1:{home.port}", "--background", code=1
+    )
     assert f"cannot listen on 127.0.0.1:{home.port}: Address already in use" in other.stderr
     assert "a hub is already running" in home.run("hub", "start", code=1).stderr
     assert "the node a is already running" in home.run("node", "--name=a", "start", code=1).stderr

@@ -5,11 +5,11 @@ import textwrap
 
 import pytest
 import torch
+from federated_plans import LEARNING_RATE, Line
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import ripstop
-from federated_plans import LEARNING_RATE, Line
 from federation import SIZES, table_of
 from harness import assert_same_bits
 from ripstop import federated
@@ -120,10 +120,14 @@ def test_a_hundred_nodes_get_each_sample_once(tmp_path, split, fewest, most):
 def test_the_bits_depend_on_neither_the_workers_nor_a_resume(tmp_path):
     def simulate(dir, rounds, workers, nodes=100, **options):
         options |= {"dir": tmp_path / dir, "rounds": rounds, "workers": workers, "nodes": nodes}
-        return federated.simulate(Census, LABELLED, selection=federated.Selection(fraction=0.1), **options)
+        return federated.simulate(
+            Census, LABELLED, selection=federated.Selection(fraction=0.1), **options
+        )
 
     state, seen = torch.get_rng_state(), []
-    alone = simulate("alone", 3, 1, keep_models=True, on_round=lambda last, _: seen.append(last.number))
+    alone = simulate(
+        "alone", 3, 1, keep_models=True, on_round=lambda last, _: seen.append(last.number)
+    )
     assert torch.equal(torch.get_rng_state(), state)
     simulate("shared", 1, 2)
     assert_same_bits(simulate("shared", 3, 3).model.state_dict(), alone.model.state_dict())
@@ -164,7 +168,9 @@ class Spoiler(federated.Aggregator):
 )
 def test_bad_input_is_named(tmp_path, options, words):
     with pytest.raises(ripstop.RipstopError, match=words):
-        federated.simulate(Line, **{"data": DATA, "rounds": 1, "dir": tmp_path, "workers": 1} | options)
+        federated.simulate(
+            Line, **{"data": DATA, "rounds": 1, "dir": tmp_path, "workers": 1} | options
+        )
 
 
 def test_a_plan_takes_what_it_needs_from_its_file_and_nothing_else(tmp_path, monkeypatch):

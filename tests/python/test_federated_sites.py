@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
+from federated_plans import Line, Small
 from safetensors.torch import load_file
 
 import ripstop
-from federated_plans import Line, Small
 from federation import Home, Relay, wait_until
 from harness import SCRIPTS, assert_same_bits
 from ripstop import federated
@@ -43,10 +43,10 @@ def test_a_foreign_plan_runs_only_once_the_owner_has_viewed_and_approved_it(hub,
     clinic.add_table("a")
     clinic.start_node("a", hub=hub)
     (file := tmp_path / "plan.py").write_text(
-        f"import pathlib, torch, ripstop.federated  # \x1b[2K\u202e\n"
-        f"class Mine(ripstop.federated.Plan):\n"
-        f"    def build_model(self): return torch.nn.Linear(3, 2)\n"
-        f"if pathlib.Path.cwd().name == 'clinic': pathlib.Path('ran').touch()\n"
+        "import pathlib, torch, ripstop.federated  # \x1b[2K\u202e\n"
+        "class Mine(ripstop.federated.Plan):\n"
+        "    def build_model(self): return torch.nn.Linear(3, 2)\n"
+        "if pathlib.Path.cwd().name == 'clinic': pathlib.Path('ran').touch()\n"
     )
     trial = federated.Experiment(file, tags="table", dir=tmp_path / "run")
     with pytest.raises(federated.RoundFailed, match="node a: the plan is not approved") as refusal:
@@ -217,6 +217,24 @@ def test_the_bits_are_the_same_after_the_researcher_the_hub_and_a_node_are_kille
     assert_same_bits(load_file(hub.path / "run/final.safetensors"), plain.model.state_dict())
     rounds = [entry["round"] for entry in hub.audit("a") if entry["event"] == "run"]
     assert rounds[4:] == [1, 2, 3, 3, 3, 4]  # The hub's restart has cost no training.
+
+
+def test_a_revoked_nodes_update_is_not_counted_though_it_is_offline(hub, tmp_path):
+    for node in "ab":
+        hub.add_table(node)
+        hub.start_node(node)
+    (tmp_path / "hold-a").touch()
+    options = {"args": {"gate": str(tmp_path)}, "selection": federated.Selection(min_nodes=1)}
+    trial = federated.Experiment(Small, tags="table", dir=tmp_path / "run", **options)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(trial.run, 1)
+        hub.wait_for("b", "round 1: done")
+        federated.Hub().search(nodes=["b"])  # Its answer comes behind its update.
+        hub.kill("b")
+        hub.wait_for("hub", "node b is offline")
+        hub.run("hub", "revoke", "b")
+        (tmp_path / "go-a").touch()
+        assert running.result()[0].replies["b"].error == "it has been revoked"
 
 
 def test_nothing_waits_for_ever_on_a_node_or_a_hub_that_stays_away(hub, tmp_path):

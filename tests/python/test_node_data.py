@@ -72,7 +72,10 @@ def test_a_table_without_a_header_loses_no_row_and_identifiers_keep_their_zeros(
         (CLEAN.replace("40,1", "40"), "row 4, column 4 has no value"),
         (CLEAN.replace("3.5", "3,5"), "row 3, column 5 lies beyond the table's 4 columns"),
         (CLEAN.replace("3.5", '"secret'), "row 3, column 3 opens a quote that is never closed"),
-        ("a;b\n1.234;0\n2.500;1\n", "row 2, column 1 has a mark that may be decimal or part thousands"),
+        (
+            "a;b\n1.234;0\n2.500;1\n",
+            "row 2, column 1 has a mark that may be decimal or part thousands",
+        ),
         ("a\n1,5\n2,5\n", "If the comma is a decimal mark"),
         ("a,b\n", "it has a header, but no rows"),
         ("PK\x03\x04secret", "Save a spreadsheet as CSV"),
@@ -98,10 +101,15 @@ def test_add_shows_what_it_understood_and_takes_corrections(tmp_path, node):
 
 def test_data_sets_are_added_by_prompts_or_flags_listed_and_removed(tmp_path, node):
     pixels, labels = write_mnist(tmp_path / "my digits", 12, compressed=True)
-    assert "12 images of 28x28" in node("add", input=f"'{tmp_path}/my digits' \n#MNIST, small\n\n\n")
+    assert "12 images of 28x28" in node(
+        "add", input=f"'{tmp_path}/my digits' \n#MNIST, small\n\n\n"
+    )
     node("add", saved(tmp_path, CLEAN), "--tags", "ward,2024", "--as", "patients")
     rows = [line.split()[:4] for line in node("list").splitlines()[1:]]
-    assert rows == [["#MNIST", "mnist", "12x1x28x28", "#MNIST,small"], ["patients", "csv", "3x4", "ward,2024"]]
+    assert rows == [
+        ["#MNIST", "mnist", "12x1x28x28", "#MNIST,small"],
+        ["patients", "csv", "3x4", "ward,2024"],
+    ]
     node("remove", "patients")
     assert "patients" not in node("list")
     assert (tmp_path / "patients.csv").exists()

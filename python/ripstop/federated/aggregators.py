@@ -97,7 +97,7 @@ class FedProx(Aggregator):
 
 @dataclass(frozen=True, kw_only=True)
 class Scaffold(Aggregator):
-    """SCAFFOLD, with option II for the controls (Karimireddy et al., 2020). Nodes weigh the same."""
+    """SCAFFOLD with its option II (Karimireddy et al., 2020). All nodes weigh the same."""
 
     lr: float = 1.0
 

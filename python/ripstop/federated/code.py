@@ -61,7 +61,7 @@ class Code:
         return f"plan-{self.hash[:16]}.py"
 
     def build(self, args: Mapping[str, Any]) -> "Plan":
-        """Runs the source in a new module. It is text, so no coding line can give it another sense."""
+        """Runs the source in a new module. As text, no coding line can give it another sense."""
         module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
         lines = [f"{line}\n" for line in self.source.split("\n")]
         linecache.cache[self.file_name] = len(self.source), None, lines, self.file_name

@@ -38,9 +38,11 @@ class Corrections:
     @torch.no_grad()
     def apply(self, optimizer: Optimizer) -> None:
         for parameter, anchor in self._anchors.items():
-            _add(parameter, (parameter - anchor).mul_(self._proximal))
+            if parameter.grad is not None or not torch.equal(parameter, anchor):
+                _add(parameter, (parameter - anchor).mul_(self._proximal))
         for parameter, shift in self._shifts.items():
-            _add(parameter, shift)
+            if parameter.grad is not None or (parameter.requires_grad and shift.any()):
+                _add(parameter, shift)
         if self._controlled:
             self._follow(optimizer)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -83,9 +84,6 @@ class Course:
         elif not files.holds(model, files.read(self._parts()["model"].path)):
             self._changed = {"model": files.spooled(self._journal.spool, weights)}
 
-    def load_into(self, model: nn.Module) -> None:
-        files.load(model, files.read(self._parts()["model"].path))
-
     def train(self, recipe: Recipe, call: Call) -> Round:
         what, aggregator, parts = f"round {self.done + 1}", recipe.aggregator, self._parts()
         record, method = self._method(aggregator, call, parts)
@@ -157,7 +155,7 @@ class Course:
         number = self.done + trains
         head = {
             "type": "round",
-            "experiment": _core.read_round(self._folder, 0)["id"],
+            "experiment": self._id(),
             "work": recipe.work(number),
             "nodes": {n: recipe.own(number, n) | {"data": data} for n, data in call.nodes.items()},
             "trains": trains,
@@ -171,6 +169,11 @@ class Course:
         if trains and method is not None and "model" not in received:
             raise RoundFailed(what, "the hub has sent no model", outcome["replies"])
         return outcome["replies"], received
+
+    def _id(self) -> str:
+        """A copy of the folder is another experiment."""
+        stored = _core.read_round(self._folder, 0)["id"]
+        return sha256(stored.encode() + bytes(self._folder.resolve())).hexdigest()[:16]
 
     def _aggregated(
         self, what: str, aggregator: Aggregator, model: _core.File, replies: Json, single: Files

@@ -4,10 +4,11 @@ import ast
 import builtins
 import inspect
 import linecache
+import math
 import symtable
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -24,12 +25,15 @@ class _Binding:
     node: ast.stmt
 
 
-def excerpt(kind: type) -> str:
-    """The same text whatever else the file has, and in whatever order its cells were run."""
+def excerpt(kind: type, provided: Collection[str] = ()) -> str:
+    """The same text whatever else the file has, and in whatever order its cells were run.
+
+    A variable does not take the place of a name that is `provided` to the plan anyway.
+    """
     module = sys.modules.get(kind.__module__)
-    cut = _Cut(vars(module) if module else {})
+    cut = _Cut(vars(module) if module else {}, provided)
     for source in _sources_of(module):
-        cut.read(source)
+        cut.read(source, _line_reached(module))
     if "<locals>" in kind.__qualname__ or "." in kind.__qualname__:
         with suppress(OSError, TypeError, SyntaxError):
             cut.read(textwrap.dedent(inspect.getsource(kind)))
@@ -49,8 +53,20 @@ def _sources_of(module: Any) -> Iterator[str]:
         yield from cells
 
 
+def _line_reached(module: Any) -> float:
+    """A script may define the same names again further down."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if (code.co_name, code.co_filename) == ("<module>", getattr(module, "__file__", None)):
+            return frame.f_lineno
+        frame = frame.f_back
+    return math.inf
+
+
 class _Cut:
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], provided: Collection[str]) -> None:
+        self._provided = provided
         self.bindings: dict[str, _Binding] = {}
         self._values = values
         self._imports: dict[str, list[str]] = {}
@@ -58,13 +74,13 @@ class _Cut:
         self._head: list[str] = []
         self._body: list[str] = []
 
-    def read(self, source: str) -> None:
+    def read(self, source: str, until: float = math.inf) -> None:
         """Later definitions replace earlier ones."""
         with suppress(SyntaxError):  # A cell that has failed.
-            self._read_block(ast.parse(source).body, source.split("\n"))
+            self._read_block(ast.parse(source).body, source.split("\n"), until)
 
-    def _read_block(self, block: list[ast.stmt], lines: list[str]) -> None:
-        for node in block:
+    def _read_block(self, block: list[ast.stmt], lines: list[str], until: float) -> None:
+        for node in (node for node in block if node.lineno <= until):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._read_import(node)
             elif isinstance(node, (*_DEFINITIONS, ast.Assign, ast.AnnAssign)):
@@ -72,7 +88,7 @@ class _Cut:
                     self.bindings[name] = _Binding(_text_of(node, lines), node)
                     self._imports.pop(name, None)
             elif isinstance(node, ast.If | ast.With | ast.Try):
-                self._read_block(node.body + getattr(node, "orelse", []), lines)
+                self._read_block(node.body + getattr(node, "orelse", []), lines, until)
 
     def _read_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -93,6 +109,8 @@ class _Cut:
         binding = self.bindings.get(name)
         if name in self._imports:
             self._head += self._imports[name]
+        elif name in self._provided and not (binding and isinstance(binding.node, _DEFINITIONS)):
+            return
         elif name in self._values and (text := _literal(self._values[name])) is not None:
             self._body += [] if name == "__name__" else [f"{name} = {text}"]
         elif binding is not None:

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from ripstop import randomness, runs, values
+from ripstop._core import job_status
 from ripstop.errors import MismatchError, UsageError, real_number, whole_number
 from ripstop.federated import _core, files
 from ripstop.federated.aggregators import Aggregator, FedAvg
@@ -88,7 +89,7 @@ class Experiment:
         self._named = None if nodes is None else sorted(listed("nodes", nodes))
         if not self._tags or self._named == []:
             raise UsageError(f"{'nodes' if self._tags else 'tags'} is empty. Name at least one.")
-        self._hub = _given("hub", hub, Hub, Hub)
+        self._hub: Hub = _given("hub", hub, Hub, Hub)
         self._selection = _given("selection", selection, Selection, Selection)
         seed = (randomness.script_seed() or 0) if seed is None else seed
         self._recipe = Recipe(
@@ -104,10 +105,10 @@ class Experiment:
         self._data: dict[str, str] = {}
         self._loaded = 0  # The round that `model` has.
         self._catch_up()
-        self._data = self._data or self._find_nodes()
+        self._data = self._data or self._nodes_before() or self._find_nodes()
         if (self._selection.min_nodes or 0) > len(self._data):
             raise UsageError(
-                f"min_nodes is {self._selection.min_nodes}, but the experiment has only {self.nodes}."
+                f"min_nodes is {self._selection.min_nodes}, but there are only {self.nodes}."
             )
 
     @property
@@ -123,7 +124,8 @@ class Experiment:
     def run(self, rounds: int, *, on_round: Callable[[Round], object] | None = None) -> list[Round]:
         """Trains until the experiment has had `rounds` in all, and returns its history.
 
-        `on_round` is called after each round has been saved, with `model` up to date.
+        `on_round` is called after each round has been saved, with `model` up to date. A resume
+        does not repeat it, so a change that each round needs belongs in an `Aggregator`.
 
         Raises:
             RoundFailed: Too few nodes have sent a good update.
@@ -165,6 +167,13 @@ class Experiment:
 
     def _connect(self, spool: _core.Spool) -> Exchange:
         return self._hub._connect(spool)
+
+    def _nodes_before(self) -> dict[str, str]:
+        """Of a first round that was cut off. After one that failed, a new search is better."""
+        if _core.last_round(self.dir) != 0 or json.loads(job_status(self.dir))["state"] == "failed":
+            return {}
+        first = _core.read_round(self.dir, 0)
+        return dict(first["data"]) if first.get("settings") == self._settings() else {}
 
     def _find_nodes(self) -> dict[str, str]:
         return {node: data["id"] for node, data in self._hub._find(self._tags, self._named).items()}

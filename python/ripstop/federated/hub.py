@@ -60,7 +60,7 @@ class Hub:
             {"about": "plan", "source": code.source, "description": description}, nodes
         )
 
-    def _ask(self, question: Json, nodes: Iterable[str] | None) -> Json:
+    def _ask(self, question: Json, nodes: Iterable[str] | None, *, strict: bool = False) -> Json:
         named = None if nodes is None else listed("nodes", nodes)
         head = {"type": "question", "question": question, "nodes": named}
         outcome, _ = self._connect(None)(head, {}, console.Progress().hear)
@@ -68,7 +68,10 @@ class Hub:
             raise RipstopError(console.visible(outcome["error"]))
         answers = dict(sorted(outcome["replies"].items()))
         for node in [node for node, answer in answers.items() if "error" in answer]:
-            console.say(f"warning: node {node} cannot answer: {answers.pop(node)['error']}")
+            text = console.visible(f"node {node} cannot answer: {answers.pop(node)['error']}.")
+            if strict:
+                raise RipstopError(f"{text} Try again, or name the others in nodes.")
+            console.say(f"warning: {text}")
         return answers
 
     def _connect(self, spool: _core.Spool | None) -> Exchange:
@@ -77,7 +80,8 @@ class Hub:
 
     def _find(self, tags: list[str], nodes: list[str] | None) -> dict[str, dict[str, Any]]:
         """Each node's one data set with these tags."""
-        found = self.search(tags, nodes=nodes)
+        answers = self._ask({"about": "data", "tags": tags}, nodes, strict=True)
+        found = {node: _data_in(answer) for node, answer in answers.items()}
         for node, sets in found.items():
             if len(sets) > 1:
                 names = " and ".join(repr(data["name"]) for data in sets)

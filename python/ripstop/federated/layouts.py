@@ -63,8 +63,8 @@ def mnist_at(path: Path, split: str = "train") -> tuple[tuple[int, ...], bytes, 
     """The images' shape, their pixels, and the labels."""
     if not (files := mnist_files(path, split)):
         raise Refusal(
-            text=f"the folder lacks {split}-images-idx3-ubyte or {split}-labels-idx1-ubyte, with or "
-            "without .gz, and so does MNIST/raw in it"
+            text=f"the folder lacks {split}-images-idx3-ubyte or {split}-labels-idx1-ubyte, with "
+            "or without .gz, and so does MNIST/raw in it"
         )
     images, labels = map(unpacked, files)
     if len(images) > 16 and (images[:4], labels[:4]) == (b"\0\0\x08\x03", b"\0\0\x08\x01"):

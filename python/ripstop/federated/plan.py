@@ -56,7 +56,7 @@ class Plan:
         return {"loss": cross_entropy(logits, targets), "accuracy": accuracy}
 
     def evaluate(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float | Tensor]:
-        """Write this in place of `metrics` for what is no mean over samples, such as an F1 score."""
+        """In place of `metrics`, for what is no mean over samples, such as an F1 score."""
         sums, samples = defaultdict[str, float](float), 0
         for batch in batches:
             samples += (size := samples_in(batch))
@@ -79,7 +79,8 @@ def samples_in(batch: Any) -> int:
         batch = list(batch.values())
     if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor | Mapping | list | tuple):
         return samples_in(batch[0])
-    return len(batch) if hasattr(batch, "__len__") and getattr(batch, "ndim", 1) else 1
+    is_scalar = getattr(batch, "ndim", None) == 0 or not hasattr(batch, "__len__")
+    return 1 if is_scalar else len(batch)
 
 
 @dataclass(frozen=True, kw_only=True)

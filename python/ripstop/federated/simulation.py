@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from os import PathLike
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset
 
 from ripstop import randomness
 from ripstop.errors import UsageError, whole_number
@@ -17,11 +18,11 @@ from ripstop.federated.aggregators import Aggregator
 from ripstop.federated.code import PlanLike
 from ripstop.federated.experiment import Experiment, Selection
 from ripstop.federated.hub import Exchange
-from ripstop.federated.plan import Training
+from ripstop.federated.plan import Plan, Training
 from ripstop.federated.results import Round
 from ripstop.federated.sources import Source
 from ripstop.federated.splits import IID, Split
-from ripstop.federated.virtual import VirtualNodes
+from ripstop.federated.virtual import Share, VirtualNodes
 
 Data = Source | Dataset[Any]
 
@@ -89,13 +90,13 @@ def simulate(
 class _Simulation(Experiment):
     def __init__(
         self,
-        deal: Callable[[Callable[[Data, str], Any], int], dict[str, Any]],
+        deal: Callable[[Callable[[Data, str], Share], int], dict[str, Share]],
         workers: int,
         *arguments: Any,
         **options: Any,
     ) -> None:
         self._deal, self._workers = deal, workers
-        self._shares: dict[str, Any] = {}
+        self._shares: dict[str, Share] = {}
         super().__init__(*arguments, **options)
 
     def _settings(self) -> dict[str, str]:
@@ -111,14 +112,22 @@ class _Simulation(Experiment):
         self._shares = self._shares or self._deal(self._load, self._recipe.seed)
         return VirtualNodes(self._shares, self._workers)
 
-    def _load(self, data: Data, node: str) -> Any:
-        if isinstance(data, Source):
-            with randomness.preserved():
-                randomness.seed_process(_core.held_out_seed(self._recipe.seed, node))
-                data = self._recipe.build_plan().load_data(data)
-        if not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
+    def _load(self, data: Data, node: str) -> Share:
+        reload = None
+        if isinstance(source := data, Source):
+
+            def load(plan: Plan) -> Dataset[Any]:
+                with randomness.preserved():
+                    randomness.seed_process(_core.held_out_seed(self._recipe.seed, node))
+                    return plan.load_data(source)
+
+            data = load(plan := self._recipe.build()[0])
+            reload = None if type(plan).load_data is Plan.load_data else load
+        if isinstance(data, Source) or not (
+            isinstance(data, Sized) and hasattr(data, "__getitem__")
+        ):
             raise UsageError(f"data must be a Source or a data set with a length, not {data!r}.")
-        return data
+        return Share(data, reload=reload)
 
 
 def _dealt(
@@ -126,9 +135,9 @@ def _dealt(
     nodes: int,
     split: Split,
     labels: Sequence[int] | None,
-    load: Callable[[Data, str], Any],
+    load: Callable[[Data, str], Share],
     seed: int,
-) -> dict[str, Any]:
+) -> dict[str, Share]:
     if isinstance(data, Mapping):
         if not data:
             raise UsageError("data is an empty dict. Give at least one node its data.")
@@ -136,9 +145,11 @@ def _dealt(
             _core.check_name(node)
         return {node: load(own, node) for node, own in data.items()}
     whole = load(data, "")
-    shares = split._deal(len(whole), partial(_labels_of, whole, labels), nodes, seed)
+    shares = split._deal(len(whole), partial(_labels_of, whole.whole, labels), nodes, seed)
     width = len(str(nodes))
-    return {f"node-{n:0{width}}": Subset(whole, share) for n, share in enumerate(shares, 1)}
+    return {
+        f"node-{n:0{width}}": replace(whole, indices=share) for n, share in enumerate(shares, 1)
+    }
 
 
 def _labels_of(data: Any, given: Any) -> list[int]:
@@ -154,8 +165,6 @@ def _labels_of(data: Any, given: Any) -> list[int]:
     )
 
 
-def _digest(shares: Mapping[str, Any]) -> str:
-    outline = [
-        (n, s.indices if isinstance(s, Subset) else len(s)) for n, s in sorted(shares.items())
-    ]
+def _digest(shares: Mapping[str, Share]) -> str:
+    outline = [(node, share.indices or len(share)) for node, share in sorted(shares.items())]
     return f"{len(shares)} nodes, {sha256(repr(outline).encode()).hexdigest()[:16]}"

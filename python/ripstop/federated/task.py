@@ -57,6 +57,7 @@ def carry_out(
     # The same seed in each round, so that a plan's own random split is the same too.
     randomness.seed_process(own["held_out_seed"])
     plan = code_in(order).build(values.decode_inline(settings["args"]))
+    randomness.seed_process(own["held_out_seed"])
     trained, held_out = _parted(load_data(plan), training.held_out, own["held_out_seed"])
     model = plan.build_model()
     paths = {part: Path(path) for part, path in order["files"].items()}

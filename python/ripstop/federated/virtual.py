@@ -11,20 +11,38 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from ripstop import randomness
 from ripstop.federated import _core, task
 from ripstop.federated.hub import Files, Json
+from ripstop.federated.plan import Plan
 
 _inherited: "VirtualNodes"  # Only in a forked worker.
+
+
+@dataclass(frozen=True)
+class Share:
+    """One node's samples."""
+
+    whole: Dataset[Any]
+    indices: list[int] | None = None
+    reload: Callable[[Plan], Dataset[Any]] | None = None
+    """For a plan whose `load_data` may set more than it returns."""
+
+    def __len__(self) -> int:
+        return len(self.whole if self.indices is None else self.indices)  # type: ignore[arg-type]
+
+    def load(self, plan: Plan) -> Dataset[Any]:
+        whole = self.whole if self.reload is None else self.reload(plan)
+        return whole if self.indices is None else Subset(whole, self.indices)
 
 
 @dataclass(frozen=True)
 class VirtualNodes:
     """Each trains on one thread, so that the bits do not depend on `workers`."""
 
-    data: Mapping[str, Dataset[Any]]
+    data: Mapping[str, Share]
     workers: int
 
     def exchange(
@@ -64,7 +82,7 @@ class VirtualNodes:
         pool = ProcessPoolExecutor(workers, fork, _begin_worker, (self,))
         try:
             # The largest first, so that the workers end together.
-            by_size = sorted(orders, key=lambda node: -len(self.data[node]))  # type: ignore[arg-type]
+            by_size = sorted(orders, key=lambda node: -len(self.data[node]))
             begun = {node: pool.submit(_carry_out, node, orders[node]) for node in by_size}
             return {node: begun[node].result() for node in orders}
         finally:
@@ -74,7 +92,7 @@ class VirtualNodes:
         torch.set_num_threads(1)
         policy = task.GpuPolicy(offered=True)
         try:
-            return task.carry_out(order, lambda _: self.data[node], policy, lambda _: None)
+            return task.carry_out(order, self.data[node].load, policy, lambda _: None)
         except Exception:  # The data are the researcher's own, so nothing need be held back.
             return {"error": traceback.format_exc().strip()}
 

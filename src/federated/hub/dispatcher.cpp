@@ -11,6 +11,8 @@
 namespace ripstop::federated {
 namespace {
 
+constexpr std::size_t kMostRequestBytes = std::size_t{16} << 20;
+
 std::string key_of(const Member& researcher, const Message& message) {
   const std::string id = message.text("experiment");
   if (!is_name(id)) throw FormatError("an experiment's id is malformed");
@@ -47,14 +49,16 @@ void Dispatcher::disconnect(ConnectionId connection, const std::string& reason) 
   settle();
 }
 
-void Dispatcher::expel(ConnectionId connection) {
-  const Member member = members_.at(connection);
-  floor_.effects.emplace_back(HangUp{connection});
-  for (auto& [key, experiment] : experiments_) {
-    if (experiment.researcher == connection) experiment.patience = {};
+void Dispatcher::expel(const std::string& name) {
+  for (const auto& [connection, member] : std::map(members_)) {
+    if (member.name != name) continue;
+    floor_.effects.emplace_back(HangUp{connection});
+    disconnect(connection, "it has been revoked");
   }
-  disconnect(connection, "it has been revoked");
-  if (member.role == Role::kNode) floor_.nodes[member.name].revoked = true;
+  for (auto& [key, experiment] : experiments_) {
+    if (key.starts_with(name + "/")) experiment.forget_at = floor_.now;
+  }
+  floor_.nodes[name].revoked = true;
   settle();
 }
 
@@ -79,19 +83,19 @@ void Dispatcher::from_researcher(ConnectionId connection, const Member& research
                                  const Message& message) {
   const std::string type = message.type();
   const std::string ticket = message.text("ticket");
+  if (!is_name(ticket)) throw FormatError("a ticket is malformed");
   try {
+    // With what the hub adds, it must still fit a message.
+    if (!is_modest(message.head, kMostRequestBytes)) throw FormatError("it is too large");
     if (type == "round") return open_round(connection, researcher, message);
     if (type == "question") return polls_.open(connection, researcher, message);
     if (type != "cancel") throw FormatError("a researcher cannot send such a message");
     const auto found = experiments_.find(key_of(researcher, message));
-    if (found == experiments_.end()) return;
+    if (found == experiments_.end() || found->second.ticket != ticket) return;
     if (found->second.round) found->second.round->cancel();
     experiments_.erase(found);
   } catch (const FormatError& error) {
-    floor_.send(connection, {{"type", "outcome"},
-                             {"ticket", ticket},
-                             {"replies", json::object{}},
-                             {"error", fmt::format("the hub refused it: {}", error.what())}});
+    floor_.send(connection, refusal(ticket, fmt::format("the hub refused it: {}", error.what())));
   }
 }
 
@@ -101,6 +105,16 @@ void Dispatcher::open_round(ConnectionId connection, const Member& researcher,
   if (!message.trouble.empty()) throw FormatError("the model " + message.trouble);
   const std::string key = key_of(researcher, message);
   Experiment& experiment = experiments_[key];
+  if (experiment.researcher && experiment.researcher != connection) {
+    if (experiment.ticket == request.ticket && *experiment.researcher > connection) {
+      return;  // It was on its way when that connection was lost.
+    }
+    if (!experiment.told) {
+      floor_.send(experiment.researcher,
+                  refusal(experiment.ticket, "another process has taken the experiment over"));
+    }
+  }
+  experiment.ticket = request.ticket;
   experiment.researcher = connection;
   experiment.patience = request.patience;
   experiment.told = false;
@@ -135,7 +149,7 @@ void Dispatcher::from_node(ConnectionId connection, const std::string& node,
   Experiment* experiment = concerned(experiments_, message);
   if (experiment == nullptr || !experiment->round->awaits(node)) return;
   if (type == "result") return experiment->round->take_result(node, message);
-  if (!experiment->researcher || to_text(message.head).size() > Round::kMostReportBytes) return;
+  if (!experiment->researcher || !is_modest(message.head, kMostReplyBytes)) return;
   Message progress{message.head};
   progress.head["node"] = node;
   floor_.effects.emplace_back(Send{*experiment->researcher, std::move(progress), true});

@@ -26,7 +26,7 @@ class Dispatcher {
   void connect(ConnectionId connection, const Member& member);
   void disconnect(ConnectionId connection, const std::string& reason);
   /// Disconnects a member that has been revoked. Its updates count in no round that is still open.
-  void expel(ConnectionId connection);
+  void expel(const std::string& name);
 
   /// The bytes of files that are worth storing for this head.
   [[nodiscard]] std::uint64_t allowance(ConnectionId connection, const Message& message) const;
@@ -47,6 +47,7 @@ class Dispatcher {
  private:
   struct Experiment {
     std::optional<ConnectionId> researcher;
+    std::string ticket;   // Of its last request.
     Millis forget_at{0};  // Once the researcher is gone.
     Millis patience{0};
     Files parts;

@@ -46,6 +46,11 @@ struct Say {
 
 using Effect = std::variant<Send, Check, Reduce, HangUp, Say>;
 
+/// The outcome of a request that was not carried out.
+inline json::object refusal(const json::string_view ticket, const std::string& cause) {
+  return {{"type", "outcome"}, {"ticket", ticket}, {"replies", json::object{}}, {"error", cause}};
+}
+
 struct Presence {
   std::optional<ConnectionId> connection;
   Millis since{0};  ///< When it was last lost. Never seen counts as lost when the hub started.

@@ -26,7 +26,7 @@ void Polls::take_answer(const std::string& node, const Message& answer) {
   const json::object& content = object_of(answer.at("answer"));
   const auto poll = polls_.find(count_of(answer.at("poll")));
   if (poll == polls_.end() || poll->second.awaited.erase(node) == 0) return;
-  poll->second.answers[node] = to_text(content).size() <= kMostAnswerBytes
+  poll->second.answers[node] = is_modest(content, kMostAnswerBytes)
                                    ? content
                                    : json::object{{"error", "its answer is too long"}};
 }
@@ -38,8 +38,12 @@ void Polls::advance() {
       return floor_.presence(asked.first).connection == asked.second;
     });
     if (may_come && floor_.now < poll.until) return false;
-    floor_.send(poll.asker,
-                {{"type", "outcome"}, {"ticket", poll.ticket}, {"replies", poll.answers}});
+    json::object answers = poll.answers;
+    for (const auto& [node, connection] : poll.awaited) {
+      if (floor_.presence(node).connection != connection) continue;
+      answers[node] = json::object{{"error", "it is connected, but has not answered in time"}};
+    }
+    floor_.send(poll.asker, {{"type", "outcome"}, {"ticket", poll.ticket}, {"replies", answers}});
     return true;
   });
 }

@@ -28,7 +28,7 @@ double in_seconds(Millis time) {
 /// Throws FormatError.
 json::object reply_in(const Message& result) {
   json::object reply = object_of(result.at("reply"));
-  if (to_text(reply).size() > Round::kMostReportBytes) throw FormatError("it is too long");
+  if (!is_modest(reply, kMostReplyBytes)) throw FormatError("it is too large");
   if (const json::value* error = reply.if_contains("error")) return {{"error", string_of(*error)}};
   const std::uint64_t samples = count_of(member(reply, "samples"));
   if (samples == 0 || samples > kMostSamples) throw FormatError("its samples are out of range");

@@ -29,8 +29,6 @@ struct RoundRequest {
 /// decided once; so however often an update is sent, it counts once or not at all.
 class Round {
  public:
-  static constexpr std::size_t kMostReportBytes = std::size_t{16} << 10;
-
   /// `serial` is unique within the hub's life, and `experiment` among its researchers.
   Round(Floor& floor, std::uint64_t serial, std::string experiment, Member researcher,
         RoundRequest request, Files parts);

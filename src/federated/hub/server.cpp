@@ -18,6 +18,7 @@
 #include "federated/link.h"
 #include "federated/registry.h"
 #include "federated/update_check.h"
+#include "report/events.h"
 #include "ripstop/errors.h"
 
 namespace ripstop::federated {
@@ -68,21 +69,24 @@ class HubServer::Impl {
   [[nodiscard]] Address address() const { return local_address(port_); }
 
   void expel_revoked() {
-    std::vector<ConnectionId> revoked;
-    for (const auto& [id, caller] : callers_) {
-      try {
-        if (caller.member) static_cast<void>(registry_.admit(caller.fingerprint, ""));
-      } catch (const Error&) {
-        revoked.push_back(id);
+    std::map<std::string, bool> belongs;
+    try {
+      for (const json::value& entry : registry_.list()) {
+        belongs[string_of(member(entry, "name"))] |= member(entry, "state") == "member";
       }
+    } catch (const Error& error) {
+      options_.say(
+          fmt::format("{} The hub ends, since it cannot tell who is revoked.", error.what()));
+      throw;
     }
-    for (const ConnectionId id : revoked) act([&] { dispatcher_.expel(id); });
+    for (const auto& item : belongs) {
+      if (!item.second) act([&] { dispatcher_.expel(item.first); });
+    }
   }
 
  private:
   struct Caller {
     std::optional<Link> link;
-    std::string fingerprint;
     std::optional<Member> member;
   };
 
@@ -112,7 +116,6 @@ class HubServer::Impl {
     try {
       const Member member = registry_.admit(caller.fingerprint, caller.secret);
       callers_.at(id).member = member;
-      callers_.at(id).fingerprint = caller.fingerprint;
       if (!caller.secret.empty()) {
         options_.say(
             fmt::format("{} {} has joined from {}", name_of(member.role), member.name, from.ip));
@@ -124,7 +127,7 @@ class HubServer::Impl {
       return error.what();
     } catch (const Error& error) {
       options_.say(error.what());
-      return "the hub cannot read or write its list of members. Tell its owner.";
+      return "";
     }
   }
 
@@ -170,10 +173,7 @@ class HubServer::Impl {
       link.send(send.message);
     } catch (const UsageError& error) {
       options_.say(fmt::format("to {}: {}", caller->second.member->name, error.what()));
-      link.send({{{"type", "outcome"},
-                  {"ticket", send.message.head["ticket"]},
-                  {"replies", json::object{}},
-                  {"error", error.what()}}});
+      link.send({refusal(text_at(send.message.head, "ticket"), error.what())});
     }
   }
 

@@ -23,6 +23,7 @@ namespace {
 /// After this long without work, a plan's process gives its memory back, and tasks that no hub has
 /// asked for again are dropped.
 constexpr std::chrono::minutes kIdleTime{10};
+constexpr std::size_t kMostAuditedBytes = 4096;
 constexpr std::size_t kMostUnsentProgress = 16;
 constexpr std::string_view kOwnFault = "the node has a fault of its own. Its log has the cause";
 
@@ -57,12 +58,11 @@ class NodeService {
               {.said = [this](const json::object& frame) { hear(frame); },
                .died = [this](const std::string& how) { crashed(how); },
                .output = options.output}),
-        uplink_(
-            loop_, profile_, &spool_,
-            {.opened = [this] { opened(); },
-             .allowance = [](const Message&) { return std::numeric_limits<std::uint64_t>::max(); },
-             .received = [this](Message message) { receive(std::move(message)); },
-             .closed = [this](const WebSocket::Closure& closure) { closed(closure); }}) {}
+        uplink_(loop_, profile_, &spool_,
+                {.opened = [this] { opened(); },
+                 .allowance = [this](const Message& head) { return allowance(head); },
+                 .received = [this](Message message) { receive(std::move(message)); },
+                 .closed = [this](const WebSocket::Closure& closure) { closed(closure); }}) {}
 
   void run() {
     loop_.run();
@@ -110,6 +110,17 @@ class NodeService {
 
   [[nodiscard]] bool trusts(const Message& message) const {
     return !options_.always_ask && uplink_.to_own_hub() && bool_of(message.at("local"));
+  }
+
+  [[nodiscard]] bool may_run(const Message& order) const {
+    const std::string state = site_.state_of(string_of(member(order.at("work"), "source")));
+    return state == "approved" || (state != "rejected" && trusts(order));
+  }
+
+  /// Nobody fills the disk on behalf of a plan that is not approved.
+  [[nodiscard]] std::uint64_t allowance(const Message& head) const {
+    const json::object verdict = guarded([&] { return json::object{{"yes", may_run(head)}}; });
+    return verdict == json::object{{"yes", true}} ? std::numeric_limits<std::uint64_t>::max() : 0;
   }
 
   /// Only the words of a UsageError may leave the node. Others can name a path.
@@ -222,7 +233,9 @@ class NodeService {
     check_approval(order, source, hash);
     if (!order.trouble.empty()) throw UsageError("the model " + order.trouble);
 
-    site_.audit("run", task.audited);
+    json::object fields = task.audited;
+    fields["settings"] = string_of(member(work, "settings")).substr(0, kMostAuditedBytes);
+    site_.audit("run", fields);
     task.update = spool_.new_path();
     json::object files{{"update", task.update.string()}};
     for (const auto& [name, blob] : order.files) files.emplace(name, blob->path.string());
@@ -236,9 +249,8 @@ class NodeService {
   }
 
   void check_approval(const Message& order, const std::string& source, const std::string& hash) {
-    const std::string state = site_.state_of(source);
-    if (state == "rejected") throw UsageError("its owner has rejected the plan");
-    if (state == "approved" || trusts(order)) return;
+    if (may_run(order)) return;
+    if (site_.state_of(source) == "rejected") throw UsageError("its owner has rejected the plan");
     submit(order, source, "");
     throw UsageError(fmt::format(
         "the plan is not approved. The node's owner can read and approve it with `ripstop node "
@@ -249,7 +261,10 @@ class NodeService {
   void hear(const json::object& frame) {
     NodeTask* task = running();
     if (task == nullptr) return;
-    if (const json::value* reply = frame.if_contains("reply")) {
+    if (!is_modest(frame, kMostReplyBytes)) {
+      host_.end();
+      crashed(fmt::format("has reported over {} bytes. Give fewer metrics", kMostReplyBytes));
+    } else if (const json::value* reply = frame.if_contains("reply")) {
       finish(*task, object_of(*reply));
       go_on();
     } else if (task->wanted && uplink_.backlog() < kMostUnsentProgress) {

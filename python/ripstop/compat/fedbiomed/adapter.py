@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
 
+from ripstop.compat.fedbiomed.arguments import refusal_of_loader_args
 from ripstop.compat.fedbiomed.common import metrics
 from ripstop.compat.fedbiomed.common.datamanager import DataManager
 from ripstop.federated import files
@@ -55,14 +56,20 @@ class Adapter(Plan):
         return given.dataset
 
     def build_loader(self, data: Dataset[Any], batch_size: int, training: bool) -> Iterable[Any]:
-        if isinstance(self._given, DataLoader):
-            if data is not self._given.dataset:
-                raise Refusal(text="for test_ratio, training_data must return a DataManager")
-            return self._given
-        own = self._given._loader_args if self._given else {}
-        options = {"batch_size": batch_size} | self.training_args.get("loader_args", {}) | own
+        sent = self.training_args.get("loader_args", {})
+        if refusal := refusal_of_loader_args(sent):
+            raise Refusal(text=refusal)
+        if not isinstance(given := self._given, DataLoader):
+            own = given._loader_args if given else {}
+        elif sent:
+            raise Refusal(text="for loader_args, training_data must return a DataManager")
+        elif data is given.dataset:
+            return given
+        else:
+            own = _options_of(given)
+        options = {"batch_size": batch_size} | sent | own
         if not training:
-            size = self.training_args["test_batch_size"] or len(data)  # type: ignore[arg-type]
+            size = self.training_args.get("test_batch_size") or len(data)  # type: ignore[arg-type]
             options = {"batch_size": size, "collate_fn": options.get("collate_fn")}
         return DataLoader(data, **options)
 
@@ -85,6 +92,15 @@ class Adapter(Plan):
             weights = files.weights_of(model)
             given = self.theirs.postprocess(dict(weights))
             files.load(model, {n: t.to(weights.get(n, t).dtype) for n, t in given.items()})
+
+
+def _options_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """For a loader like it, over some of its samples."""
+    if type(loader.sampler) not in (RandomSampler, SequentialSampler) or loader.batch_size is None:
+        raise Refusal(text="the plan's DataLoader has a sampler, so its samples cannot be parted")
+    names = ("batch_size", "collate_fn", "drop_last", "num_workers")
+    shuffle = isinstance(loader.sampler, RandomSampler)
+    return {name: getattr(loader, name) for name in names} | {"shuffle": shuffle}
 
 
 def _pair(batch: Any) -> tuple[Any, Any]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+import torch
+
 from ripstop.compat.fedbiomed.common import metrics
 from ripstop.errors import UsageError, real_number, whole_number
 from ripstop.federated.plan import Training
@@ -41,6 +43,22 @@ DEFAULTS_6: Mapping[str, Any] = {
 }
 _COUNTS = ("epochs", "num_updates", "batch_maxnum", "test_batch_size", "log_interval")
 _MOVED = {"batch_size": "loader_args", "lr": "optimizer_args"}
+_LOADER_ARGS = (
+    "batch_size",
+    "shuffle",
+    "drop_last",
+    "num_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+def refusal_of_loader_args(given: Mapping[str, Any]) -> str | None:
+    """Nobody approves them, so they must not choose rows, as a sampler would. Nodes check too."""
+    if other := given.keys() - _LOADER_ARGS:
+        return f"loader_args cannot have {other.pop()!r}. Give it to the plan's DataManager"
+    return None
 
 
 def completed(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,7 +74,9 @@ def completed(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> d
         )
         advice = f"Did you mean {near[0]}?" if near else f"There are {', '.join(defaults)}."
         raise UsageError(f"training_args has an unknown argument, {name!r}. {advice}")
-    args = {n: dict(v) if isinstance(v, dict) else v for n, v in {**defaults, **given}.items()}
+    args: dict[str, Any] = {
+        n: dict(v) if isinstance(v, dict) else v for n, v in {**defaults, **given}.items()
+    }
     for name, value in args.items():
         if name in _COUNTS and value is not None:
             args[name] = whole_number(name, value, least=0)
@@ -66,8 +86,11 @@ def completed(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> d
             raise UsageError(f"{name} must be a {type(default).__name__}, but is {value!r}.")
     if args.get("shuffle_testing_dataset"):
         raise UsageError(
-            "Ripstop holds the same samples out in every round, so that they never train. Leave out shuffle_testing_dataset."
+            "Ripstop holds the same samples out in every round, so that they never "
+            "train. Leave out shuffle_testing_dataset."
         )
+    if refusal := refusal_of_loader_args(args.get("loader_args", {})):
+        raise UsageError(f"{refusal}.")
     if "test_ratio" in args:
         args["test_ratio"] = real_number("test_ratio", args["test_ratio"], 0, 1)
         args["test_metric"] = metrics.checked(args["test_metric"], args["test_metric_args"])
@@ -99,3 +122,8 @@ def training_for(args: Mapping[str, Any], model_args: Mapping[str, Any]) -> Trai
         share_buffers=args.get("share_persistent_buffers", True),
         log_every=args["log_interval"] or 0,
     )
+
+
+def drawn_seed() -> int:
+    """Without a `random_seed`, experiments differ unless the script has seeded torch."""
+    return int(torch.randint(2**62, (), device="cpu"))

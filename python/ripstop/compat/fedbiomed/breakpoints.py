@@ -1,4 +1,4 @@
-"""A breakpoint is a folder with an experiment's rounds so far, and its settings. None is pickled."""
+"""A breakpoint is a folder with an experiment's rounds and settings. It has no pickle."""
 
 import shutil
 import sys

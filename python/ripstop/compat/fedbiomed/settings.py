@@ -47,6 +47,7 @@ class Settings(ABC):
     ) -> None:
         self.set_secagg(secagg)
         self._round = 0
+        self._seed = arguments.drawn_seed()
         self._fds: FederatedDataSet | None = None
         self._strategy: Any = None
         self._training_args: dict[str, Any] = {}

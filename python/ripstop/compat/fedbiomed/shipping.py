@@ -9,6 +9,7 @@ from ripstop.federated.code import Code, source_in
 from ripstop.federated.excerpt import excerpt
 
 _PRELUDE = "from ripstop.compat.fedbiomed.prelude import *"
+_PROVIDED = ("DataLoader", "DataManager", "F", "datasets", "nn", "torch", "transforms")
 
 
 def with_prelude(source: str) -> str:
@@ -31,4 +32,4 @@ def code_of(plan: object, path: str | PathLike[str] | None) -> Code:
     if isinstance(kind, str):
         raise UsageError(f"model_class is the name {kind!r}, so it needs a model_path.")
     code: Code | None = vars(kind).get("_code")  # Of a class that an experiment has built.
-    return code or Code(with_prelude(excerpt(kind)), kind.__name__)
+    return code or Code(with_prelude(excerpt(kind, _PROVIDED)), kind.__name__)

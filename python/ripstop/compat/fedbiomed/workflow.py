@@ -1,23 +1,25 @@
 """What the Experiments of both generations do."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ripstop import federated, randomness
+from ripstop import federated
 from ripstop.compat.fedbiomed import arguments, breakpoints
 from ripstop.compat.fedbiomed.common.optimizers import Optimizer
+from ripstop.compat.fedbiomed.plan_holder import PlanHolder
 from ripstop.compat.fedbiomed.researcher.aggregators import FedAverage, Scaffold
 from ripstop.compat.fedbiomed.researcher.environ import environ
 from ripstop.compat.fedbiomed.researcher.strategies import DefaultStrategy
-from ripstop.compat.fedbiomed.settings import Settings, folder_for
+from ripstop.compat.fedbiomed.settings import folder_for
+from ripstop.compat.fedbiomed.translation import Replies, Translation, translated
 from ripstop.errors import UsageError, whole_number
 from ripstop.federated import _core, files
 from ripstop.federated.aggregators import Method, Update
@@ -25,17 +27,10 @@ from ripstop.federated.code import Code
 from ripstop.federated.console import say, show_table
 from ripstop.federated.course import Call, Course
 from ripstop.federated.hub import Hub
-from ripstop.federated.plan import Training
 from ripstop.federated.recipe import Recipe
-from ripstop.federated.results import Reply
-
-Replies = dict[str, dict[str, Any]]
 
 
-class Workflow(Settings):
-    _VERSION: ClassVar[str]
-    _code: Code | None = None
-    _plan: tuple[Any, nn.Module] | None = None
+class Workflow(PlanHolder):
     _agg_optimizer: Optimizer | None = None
     _history = True
 
@@ -81,6 +76,7 @@ class Workflow(Settings):
             "model_args": self._model_args,
             "training_args": self._training_args,
             "round_limit": self._limit,
+            "seed": self._seed,
             "tensorboard": self._tensorboard,
             "history": self._history,
             "save_breakpoints": self._save_breakpoints,
@@ -108,7 +104,7 @@ class Workflow(Settings):
         if state["step"]:
             self._agg_optimizer = Optimizer(1.0)
             self._agg_optimizer._step = replace(self._agg_optimizer._step, **state["step"])
-        self._round = saved.round
+        self._round, self._seed = saved.round, state["seed"]
         self._restore_code(Code(**state["code"]))
         return self
 
@@ -159,18 +155,25 @@ class Workflow(Settings):
             course.history = self._history
             course.start_from(model, recipe.aggregator, {})
             while course.done < last:
-                result = course.train(recipe, self._call(self._sample(nodes), len(nodes)))
-                counted = [node for node, reply in result.replies.items() if not reply.error]
-                getattr(self._strategy, "_success_node_history", {}).setdefault(
-                    self._round, counted
-                )
-                self._round = course.done
-                course.load_into(model)
-                if self._save_breakpoints:
-                    self.breakpoint()
+                counted = self._train(course, recipe, nodes)
             if test_after and recipe.training.evaluate_before:
                 course.evaluate(recipe, self._call(counted, len(nodes)))
         return rounds
+
+    def _train(self, course: Course, recipe: Recipe, nodes: list[str]) -> list[str]:
+        """Returns the nodes that were counted."""
+        number, call = self._round, self._call(self._sample(nodes), len(nodes))
+        try:
+            replies = course.train(recipe, call).replies
+            self._take_round(number + 1)
+        finally:  # Ctrl-C may come between the commit and the end of that.
+            if (last := _core.last_round(self._folder) or 0) != self._round:
+                self._take_round(last)
+        counted = [node for node, reply in replies.items() if not reply.error]
+        getattr(self._strategy, "_success_node_history", {}).setdefault(number, counted)
+        if self._save_breakpoints:
+            self.breakpoint()
+        return counted
 
     def _call(self, sampled: Sequence[str], all_nodes: int) -> Call:
         assert self._fds is not None
@@ -199,88 +202,18 @@ class Workflow(Settings):
                 )
             scaffold = federated.Scaffold(lr=self._aggregator.server_lr)._method()
             method, by_user = replace(scaffold, proximal=method.proximal), False
-        aggregator = _Translation(method, self._take_updates if by_user else None)
+        aggregator = Translation(method, self._take_updates if by_user else None)
         training = arguments.training_for(given, self._model_args)
         return replace(self._bare_recipe(), training=training, aggregator=aggregator)
-
-    def _bare_recipe(self) -> Recipe:
-        """Enough to build the plan."""
-        assert self._code is not None
-        args = {"model_args": self._model_args, "training_args": self._training_args}
-        seed = self._training_args.get("random_seed")
-        seed = (randomness.script_seed() or 0) if seed is None else seed
-        seed = whole_number("random_seed", seed, least=0, below=randomness.SEED_LIMIT)
-        return Recipe(self._code, args, Training(), federated.FedAvg(), seed)
 
     def _take_updates(
         self, model: dict[str, Tensor], updates: Sequence[Update], raw: Mapping[str, Any]
     ) -> Any:
         assert self._fds is not None
-        replies = _translated(raw, {node: self._fds._entry(node)["dataset_id"] for node in raw})
+        replies = translated(raw, {node: self._fds._entry(node)["dataset_id"] for node in raw})
         for update in updates:
             replies[update.node]["params"] = update.tensors
         return self._combine(model, replies)
-
-    def _built(self) -> tuple[Any, nn.Module]:
-        assert self._plan is not None
-        return self._plan
-
-    def _set_code(self, code: Code | None, *, keep_weights: bool) -> None:
-        before, self._code = self._code, code
-        try:
-            plan: tuple[Any, nn.Module] | None = code and self._bare_recipe().build()
-            if plan and self._plan and keep_weights:
-                self._carry_over(files.weights_of(self._plan[1]), plan[1])
-        except BaseException:
-            self._code = before
-            raise
-        if plan:
-            type(plan[0].theirs)._code = code
-        self._plan = plan
-
-    def _carry_over(self, weights: Mapping[str, Tensor], model: nn.Module) -> None:
-        try:
-            files.load(model, weights)
-        except UsageError as error:
-            if self._round > 0:
-                way = "Pass keep_weights=False, or make" if self._VERSION == "6" else "Make"
-                raise UsageError(f"{error}. {way} a new Experiment.") from None
-
-    def _set_model_args(self, given: Mapping[str, Any], *, keep_weights: bool) -> dict[str, Any]:
-        before, self._model_args = self._model_args, dict(given or {})
-        try:
-            self._set_code(self._code, keep_weights=keep_weights)
-        except BaseException:
-            self._model_args = before
-            raise
-        return self._model_args
-
-    def _restore_code(self, code: Code) -> None:
-        self._set_code(code, keep_weights=False)
-        last = _core.parts_after(self._folder, self._round)["model"]
-        files.load(self._built()[1], files.read(last.path))
-
-    def _plan_file(self, display: bool) -> str:
-        self._built()
-        assert self._code is not None
-        (path := self._folder / self._code.file_name).write_text(self._code.source, "utf-8")
-        if display:
-            print(self._code.source)
-        return str(path)
-
-    def _plan_states(self, description: str | None) -> Replies:
-        self._built()
-        assert self._code is not None
-        answers = Hub()._ask_about(self._code, description, self._fds and self._fds.node_ids())
-        states = {}
-        for node, answer in answers.items():
-            state, needed = str(answer.get("state")), bool(answer.get("needs_approval"))
-            status = "Not Registered" if state == "unknown" else state.title()
-            text = f"the plan is {status.lower()}" + ("" if needed else ", and needs no approval")
-            say(f"node {node}: {text}")
-            flags = {"approval_obligation": needed, "is_approved": state == "approved"}
-            states[node] = {"node_id": node, "success": True, "status": status, "msg": text} | flags
-        return states
 
     def _rounds(self) -> range:
         return range(0 if self._history else max(self._round - 1, 0), self._round)
@@ -295,53 +228,14 @@ class Workflow(Settings):
 
     def _replies(self) -> dict[int, Replies]:
         records = {number: _core.read_round(self._folder, number + 1) for number in self._rounds()}
-        return {number: _translated(r["replies"], r["data"]) for number, r in records.items()}
-
-
-class _Translation(federated.Aggregator):
-    def __init__(self, method: Method, combine: Callable[..., Any] | None) -> None:
-        self._own_method, self._combine = method, combine
-        self._replies: Mapping[str, Any] = {}
-
-    def aggregate(self, model: dict[str, Tensor], updates: Sequence[Update]) -> Any:
-        assert self._combine is not None
-        return self._combine(model, updates, self._replies)
-
-    def _method(self) -> Method:
-        return self._own_method
-
-    def _is_users(self) -> bool:
-        return self._combine is not None
-
-    def _take_replies(self, replies: Mapping[str, Any]) -> None:
-        self._replies = replies
-
-
-def _translated(raw: Mapping[str, Any], data: Mapping[str, str]) -> Replies:
-    replies = {node: Reply._of(reply) for node, reply in raw.items()}
-    return {
-        node: {
-            "success": reply.error is None,
-            "msg": reply.error or "",
-            "node_id": node,
-            "dataset_id": data[node],
-            "sample_size": reply.samples,
-            "timing": {
-                "rtime_training": reply.training_s,
-                "ptime_training": reply.cpu_s,
-                "rtime_total": reply.total_s,
-            },
-        }
-        for node, reply in replies.items()
-    }
+        return {number: translated(r["replies"], r["data"]) for number, r in records.items()}
 
 
 def _vacated(folder: Path) -> Path:
     """An earlier experiment of the same name moves aside."""
     if _core.last_round(folder):
         names = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
-        say(
-            f"the earlier {folder.name} is now {folder.rename(next(n for n in names if not n.exists()))}"
-        )
+        moved = folder.rename(next(name for name in names if not name.exists()))
+        say(f"the earlier {folder.name} is now {moved}")
         folder.mkdir()
     return folder

@@ -9,7 +9,8 @@ from ripstop.compat.fedbiomed import arguments
 from ripstop.compat.fedbiomed.researcher import federated_workflows
 from ripstop.compat.fedbiomed.researcher.responses import Responses
 from ripstop.compat.fedbiomed.shipping import code_of
-from ripstop.compat.fedbiomed.workflow import Replies, Workflow
+from ripstop.compat.fedbiomed.translation import Replies
+from ripstop.compat.fedbiomed.workflow import Workflow
 from ripstop.errors import UsageError
 from ripstop.federated.code import Code
 

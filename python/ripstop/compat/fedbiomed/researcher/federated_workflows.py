@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from ripstop.compat.fedbiomed import arguments
 from ripstop.compat.fedbiomed.common.optimizers import Optimizer
 from ripstop.compat.fedbiomed.shipping import code_of
-from ripstop.compat.fedbiomed.workflow import Replies, Workflow
+from ripstop.compat.fedbiomed.translation import Replies
+from ripstop.compat.fedbiomed.workflow import Workflow
 from ripstop.errors import UsageError
 from ripstop.federated.code import Code
 

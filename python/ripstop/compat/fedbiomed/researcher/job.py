@@ -30,7 +30,7 @@ class localJob:
     ) -> None:
         self.dataset_path, self.training_args = dataset_path, dict(training_args or {})
         self._code, self._model_args = code_of(model_class, model_path), dict(model_args or {})
-        self._trainings = 0
+        self._trainings, self._seed = 0, arguments.drawn_seed()
         self.model: nn.Module = self._recipe().build()[1]
         self.model_instance = self.model
 
@@ -56,4 +56,4 @@ class localJob:
         given = arguments.completed(self.training_args, arguments.DEFAULTS_3)
         args = {"model_args": self._model_args, "training_args": given}
         training = arguments.training_for(given, self._model_args)
-        return Recipe(self._code, args, training, FedAvg(), randomness.script_seed() or 0)
+        return Recipe(self._code, args, training, FedAvg(), self._seed)
