@@ -67,8 +67,13 @@ def deployment(
             with suppress(ProcessLookupError):
                 os.killpg(group, number)
 
+    def show_log(kind: object, error: BaseException | None, frames: object) -> None:
+        if isinstance(error, Exception):
+            error.add_note(f"Flower's output ends:\n{(folder / 'flower.log').read_text()[-3000:]}")
+
     with ExitStack() as stack:
         log = stack.enter_context((folder / "flower.log").open("w"))
+        stack.push(show_log)
 
         def start(*command: str) -> None:
             process = subprocess.Popen(

@@ -84,11 +84,12 @@ TEST_F(Aggregate, EveryTensorKeepsItsTypeAndAStepLeavesBuffersAlone) {
 }
 
 TEST_F(Aggregate, YogiMovesItsSecondMomentByASignAndAnOverflowIsAnError) {
-  Aggregation yogi{
-      {.step = ServerStep{ServerStep::Rule::kYogi, 1, 0, 0, 0.75}, .parameters = {"w"}},
-      {{kModelPart, weights_file(spool, {2, 2})},
-       {kSecondMomentPart, weights_file(spool, {3, 17})}},
-      {{"a", weights_file(spool, {0, 0})}}};
+  Aggregation yogi;
+  yogi.method.step = {.rule = ServerStep::Rule::kYogi, .beta2 = 0.75};
+  yogi.method.parameters.insert("w");
+  yogi.parts[kModelPart] = weights_file(spool, {2, 2});
+  yogi.parts[kSecondMomentPart] = weights_file(spool, {3, 17});
+  yogi.updates.push_back({"a", weights_file(spool, {0, 0})});
   const Files parts = aggregate(yogi, spool);
   EXPECT_THAT(values_in(parts.at(kSecondMomentPart)), ElementsAre(4, 16));
   EXPECT_THAT(values_in(parts.at(kModelPart)), ElementsAre(1, 1.5));

@@ -73,7 +73,8 @@ class Federation {
       if (move == 0) connect(party);
     } else if (move == 0 && !party.up.empty()) {
       Message message = take(party.up);
-      if (hub_->allowance(*party.link, message) == 0) message.files.clear();
+      if (!message.files.empty() && hub_->allowance(*party.link, message) == 0)
+        message.files.clear();
       hub_->receive(*party.link, message);
     } else if (move == 1 && !party.down.empty()) {
       party.member.role == Role::kNode ? hear(party, take(party.down))
