@@ -38,6 +38,15 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def _certify(folder: Path) -> tuple[Path, Path]:
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext"
+    names = "subjectAltName=IP:127.0.0.1,DNS:localhost"
+    files = ["-out", str(certificate), "-keyout", str(key)]
+    subprocess.run([*request.split(), names, *files], capture_output=True, check=True)
+    return certificate, key
+
+
 def _wait_for(port: int) -> None:
     for _ in range(10 * _TIMEOUT_S):
         with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
@@ -50,14 +59,15 @@ def deployment(
     folder: Path, nodes: int, tensors: int, numbers: int
 ) -> Iterator[tuple[Callable[[], tuple[float, float]], int]]:
     """Gives a function that runs a round and returns its seconds and the first weight, and the
-    SuperLink's pid. It has no TLS, which is in its favour."""
+    SuperLink's pid. It uses TLS, as it does by default and as Ripstop must."""
     (app := folder / "app").mkdir(parents=True)
     shutil.copy(HERE / "flower_app.py", app)
     config = {"nodes": nodes, "tensors": tensors, "numbers": numbers, "turns": f'"{folder}/turns"'}
     (app / "pyproject.toml").write_text(_APP + "".join(f"{k} = {v}\n" for k, v in config.items()))
+    certificate, key = _certify(folder)
     link = f"127.0.0.1:{(port := _free_port())}"
     (folder / "config.toml").write_text(
-        f'[superlink]\ndefault = "bench"\n[superlink.bench]\naddress = "{link}"\ninsecure = true\n'
+        f'[superlink]\ndefault = "bench"\n[superlink.bench]\naddress = "{link}"\nroot-certificates = "{certificate}"\n'
     )
     variables = os.environ | _QUIET | {"FLWR_HOME": str(folder), "PATH": f"{BIN}:{os.defpath}"}
     groups: list[int] = []
@@ -87,14 +97,21 @@ def deployment(
         turns.settimeout(_TIMEOUT_S)
         start(
             "flower-superlink",
-            "--insecure",
+            f"--ssl-ca-certfile={certificate}",
+            f"--ssl-certfile={certificate}",
+            f"--ssl-keyfile={key}",
             f"--port={port}",
             "--disable-runtime-dependency-installation",
         )
         _wait_for(port)
         for number in range(1, nodes + 1):
             own = [f"--port={_free_port()}", f"--node-config=number={number}"]
-            start("flower-supernode", "--insecure", f"--superlink={link}", *own)
+            start(
+                "flower-supernode",
+                f"--root-certificates={certificate}",
+                f"--superlink={link}",
+                *own,
+            )
         subprocess.run(["flwr", "run", app], env=variables, stdout=log, stderr=log, check=True)
         server = stack.enter_context(turns.accept()[0])
         server.settimeout(_TIMEOUT_S)

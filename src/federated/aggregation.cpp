@@ -125,15 +125,15 @@ class Reduction {
     centre_.assign(run.count, 0);
     all_.resize(is_median() ? run.count * nodes_.size() : 0);
     for (std::size_t n = 0; n < nodes_.size(); ++n) {
-      nodes_[n].file.read(run, bytes_);
-      if (n == 0) first_bytes_ = bytes_;
-      unanimous = unanimous && text_of(bytes_) == text_of(first_bytes_);
-      own_.resize(run.count);
-      widen(dtype, bytes_, own_);
+      std::vector<std::byte>& bytes = n == 0 ? first_bytes_ : bytes_;
+      nodes_[n].file.read(run, bytes);
+      unanimous = unanimous && (n == 0 || text_of(bytes) == text_of(first_bytes_));
       if (is_median()) {
+        own_.resize(run.count);
+        widen(dtype, bytes, own_);
         for (std::size_t i = 0; i < run.count; ++i) all_[(i * nodes_.size()) + n] = own_[i];
-      } else if (const double weight = nodes_[n].weight; weight != 0) {
-        for (std::size_t i = 0; i < run.count; ++i) centre_[i] += weight * own_[i];
+      } else if (nodes_[n].weight != 0) {
+        accumulate(dtype, bytes, nodes_[n].weight, centre_);
       }
     }
     if (is_median()) {

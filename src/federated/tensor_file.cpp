@@ -13,6 +13,7 @@
 #include "base/file_system.h"
 #include "checkpoint/safetensors.h"
 #include "kernels/numbers.h"
+#include "kernels/vectorise.h"
 #include "ripstop/errors.h"
 
 namespace ripstop::federated {
@@ -44,6 +45,22 @@ Number nearest(double value) {
   }
 }
 
+template <class Type>
+void accumulate_loop(const typename Type::Storage* stored, double weight, double* sums,
+                     std::size_t count) {
+  for_each_element(count, [=](std::size_t i) {
+    sums[i] += weight * static_cast<double>(Type::widen(stored[i]));
+  });
+}
+
+template <class Type>
+bool all_finite_loop(const typename Type::Storage* stored, std::size_t count) {
+  int bad = 0;
+#pragma omp simd reduction(| : bad)
+  for (std::size_t i = 0; i < count; ++i) bad |= static_cast<int>(Type::widen(stored[i]) * 0 != 0);
+  return bad == 0;
+}
+
 }  // namespace
 
 void write_tensors(const std::filesystem::path& path, const Snapshot& snapshot) {
@@ -65,6 +82,23 @@ void widen(DType dtype, std::span<const std::byte> bytes, std::span<double> numb
       numbers[i] = static_cast<double>(Type::widen(stored[i]));
     }
   });
+}
+
+void accumulate(DType dtype, std::span<const std::byte> bytes, double weight,
+                std::span<double> sums) {
+  visit_number(dtype, [&]<class Type>(Type) {
+    compiled_for<accumulate_loop<Type>>(supported_instruction_sets().back())(
+        reinterpret_cast<const Type::Storage*>(bytes.data()), weight, sums.data(), sums.size());
+  });
+}
+
+bool all_finite(DType dtype, std::span<const std::byte> bytes) {
+  bool finite = true;
+  visit_float(number_type(dtype), [&]<class Type>(Type) {
+    finite = compiled_for<all_finite_loop<Type>>(supported_instruction_sets().back())(
+        reinterpret_cast<const Type::Storage*>(bytes.data()), bytes.size() / number_bytes(dtype));
+  });
+  return finite;
 }
 
 void narrow(DType dtype, std::span<const double> numbers, std::span<std::byte> bytes) {

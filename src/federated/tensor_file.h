@@ -20,6 +20,10 @@ void write_tensors(const std::filesystem::path& path, const Snapshot& snapshot);
 /// Whether tensors of this type can be read as numbers. A complex one counts as two.
 bool is_numeric(DType dtype);
 void widen(DType dtype, std::span<const std::byte> bytes, std::span<double> numbers);
+/// Adds them to `sums`, times `weight`.
+void accumulate(DType dtype, std::span<const std::byte> bytes, double weight,
+                std::span<double> sums);
+bool all_finite(DType dtype, std::span<const std::byte> bytes);
 /// Rounds to the nearest value of the type.
 void narrow(DType dtype, std::span<const double> numbers, std::span<std::byte> bytes);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <vector>
 
 #include <fmt/format.h>
@@ -38,24 +37,16 @@ std::optional<std::string> wrong_form(const TensorFile& update, const TensorFile
   return std::nullopt;
 }
 
-/// Without a branch, so that it runs in vectors.
-bool all_finite(const std::vector<double>& numbers) {
-  double zero = 0;
-  const std::size_t count = numbers.size();
-#pragma omp simd reduction(+ : zero)
-  for (std::size_t i = 0; i < count; ++i) zero += numbers[i] * 0;
-  return zero == 0;
-}
-
 std::optional<std::string> wrong_number(const TensorFile& update, const TensorFile& model) {
   std::vector<std::byte> bytes;
   std::vector<double> numbers;
   std::vector<double> before;
   for (const auto& [name, entry] : update.entries()) {
-    for (std::uint64_t at = 0; at < entry.numbers && is_numeric(entry.dtype); at += kScanNumbers) {
+    for (std::uint64_t at = 0; at < entry.numbers; at += kScanNumbers) {
       const TensorFile::Run run{name, at, std::min(kScanNumbers, entry.numbers - at)};
+      update.read(run, bytes);
+      if (all_finite(entry.dtype, bytes)) continue;
       update.read(run, numbers, bytes);
-      if (all_finite(numbers)) continue;
       model.read(run, before, bytes);
       for (std::size_t i = 0; i < run.count; ++i) {
         if (std::isnan(numbers[i])) return "has NaN in " + name;

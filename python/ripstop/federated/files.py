@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
 from ripstop._core import map_safetensors
 from ripstop.federated import _core
 from ripstop.federated.discretion import Refusal
-from ripstop.tensors import Outgoing, borrow, packed, storable
+from ripstop.tensors import Outgoing, borrow, memory_of, packed, storable
 from ripstop.weights import plain_name, tensors_of
 
 
@@ -46,8 +46,14 @@ def load(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 
 def holds(model: nn.Module, stored: Mapping[str, Tensor]) -> bool:
+    """To the bit."""
     own = weights_of(model)
-    return not _misfit(own, stored) and all(torch.equal(packed(n, own[n]), stored[n]) for n in own)
+    return not _misfit(own, stored) and all(_same(packed(n, own[n]), stored[n]) for n in own)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    words = np.uint64 if first.nbytes % 8 == 0 else np.uint8
+    return np.array_equal(*(np.frombuffer(memory_of(t), words) for t in (first, second)))
 
 
 def _misfit(own: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:

@@ -7,7 +7,7 @@ import sys
 import traceback
 from contextlib import suppress
 
-from ripstop._core import serve_forks
+from ripstop._core import keep_freed_memory, serve_forks
 from ripstop.federated import _core
 
 
@@ -38,6 +38,7 @@ def _serve(threads: int | None, policy: dict[str, bool]) -> None:
     from ripstop.federated.discretion import discreet
     from ripstop.federated.sources import Source
 
+    keep_freed_memory()  # The next round builds the same model.
     channel, own_pid = _core.NodeChannel(), os.getpid()
     threads = threads or torch.get_num_threads()
     while (order := channel.receive()) is not None:
