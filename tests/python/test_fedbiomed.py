@@ -26,7 +26,8 @@ from ripstop.compat.fedbiomed.researcher.experiment import Experiment as Experim
 from ripstop.compat.fedbiomed.researcher.federated_workflows import Experiment
 from ripstop.compat.fedbiomed.researcher.job import localJob
 from ripstop.compat.fedbiomed.researcher.requests import Requests
-from ripstop.federated import RoundFailed
+from ripstop.compat.fedbiomed.shipping import with_prelude
+from ripstop.federated import RoundFailed, Source, simulate
 
 WRAPPER = [Path(__file__).parents[2] / "scripts" / "fedbiomed_run"]
 COMPAT = [sys.executable, "-m", "ripstop.compat"]
@@ -343,6 +344,14 @@ def test_version_3_has_setters_a_dry_run_a_local_job_and_model_approval(home, pl
     )
     job.start_training()
     assert job.model.steps == 2 * 3
+
+
+def test_a_plan_of_version_3_also_runs_on_virtual_nodes(home, plans, tmp_path):
+    (path := tmp_path / "shipped.py").write_text(with_prelude(PLAN_3))
+    args = {"model_args": {"classes": 10}, "training_args": {"batch_size": 5, "lr": 0.1}}
+    source = Source("mnist", home.path / "a-mnist")
+    trial = simulate(path, source, rounds=1, nodes=3, args=args, dir=tmp_path / "run", workers=1)
+    assert trial.model.steps == 30 // 3 // 5
 
 
 def test_the_default_strategy_raises_if_one_node_fails(version_6):

@@ -91,6 +91,21 @@ def test_each_aggregator_follows_its_formula(tmp_path, aggregator, formula, mome
     torch.testing.assert_close(flat(trial.model), formula(start, rounds), rtol=0, atol=1e-12)
 
 
+class PartlyFrozen(Line):
+    def build_optimizer(self, model):
+        model.bias.requires_grad_(False)
+        return torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.5)
+
+
+@pytest.mark.parametrize("aggregator", [federated.FedProx(0.5), federated.Scaffold()], ids=str)
+def test_no_correction_moves_a_parameter_without_a_gradient(tmp_path, aggregator):
+    options = {"aggregator": aggregator, "dir": tmp_path, "workers": 1}
+    trial = federated.simulate(PartlyFrozen, DATA, rounds=0, **options)
+    before = trial.model.bias.detach().clone()
+    trial.run(2)
+    torch.testing.assert_close(trial.model.bias.detach(), before, rtol=0, atol=1e-15)
+
+
 class Census(federated.Plan):
     """Tells which labels a node has."""
 

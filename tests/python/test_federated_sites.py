@@ -1,6 +1,7 @@
 """Hubs, nodes and researchers of different users, and what happens when they are lost."""
 
 import os
+import signal
 import socket
 import ssl
 import sys
@@ -166,6 +167,8 @@ def test_an_upload_that_is_cut_behind_a_proxy_counts_once(hub, clinic, tmp_path,
     wait_until(lambda: not os.listdir(clinic.path / "nodes/b/spool"))
 
 
+# A shell starts background jobs, such as these tests, with SIGINT ignored.
+INTERRUPTIBLE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
 RESEARCHER = """
 import sys
 from pathlib import Path
@@ -235,6 +238,26 @@ def test_a_revoked_nodes_update_is_not_counted_though_it_is_offline(hub, tmp_pat
         hub.run("hub", "revoke", "b")
         (tmp_path / "go-a").touch()
         assert running.result()[0].replies["b"].error == "it has been revoked"
+
+
+def test_ctrl_c_ends_the_nodes_work_and_the_first_round_keeps_its_nodes(hub):
+    for node in "ab":
+        hub.add_table(node)
+        hub.start_node(node)
+    (hub.path / "hold-a").touch()
+    (hub.path / "researcher.py").write_text(f"{INTERRUPTIBLE}{RESEARCHER}")
+    script = {"program": [sys.executable], "variables": {"PYTHONPATH": str(SCRIPTS)}}
+    researcher, held = hub.spawn("researcher", "researcher.py", **script), hub.path / "held-a"
+    pid = wait_until(lambda: held.exists() and held.read_text())
+    researcher.send_signal(signal.SIGINT)
+    assert researcher.wait(100) == -signal.SIGINT
+    hub.wait_for("a", "the round went on without it")
+    wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
+
+    hub.kill("b")
+    options = {"training": TRAINING, "aggregator": federated.FedAdam(), "args": {"gate": "."}}
+    again = federated.Experiment(Small, tags="table", dir=hub.path / "run", **options)
+    assert again.nodes == ["a", "b"]
 
 
 def test_nothing_waits_for_ever_on_a_node_or_a_hub_that_stays_away(hub, tmp_path):
