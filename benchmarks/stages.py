@@ -22,8 +22,7 @@ from stages_workers import LAYER, Plan, roberta
 from turns import Turns
 
 SCRIPT = str(HERE / "stages_workers.py")
-RIPSTOP, EAGER = "Ripstop, 1F1B", "Ripstop, eager 1F1B"
-SERIAL, TORCH = "one stage at a time", "torch.distributed.pipelining"
+RIPSTOP, SERIAL, TORCH = "Ripstop, 1F1B", "one stage at a time", "torch.distributed.pipelining"
 
 
 @contextmanager
@@ -55,19 +54,22 @@ def measure_speed(folder: Path, rounds: int) -> str:
         turns = {RIPSTOP: stack.enter_context(contender(Plan(str(folder / "ours")), ours=True))}
         plan = Plan(str(folder / "torch"), cut=cut_in(folder / "ours.run"))
         turns[TORCH] = stack.enter_context(contender(plan, ours=False))
-        for name, schedule in ((EAGER, "eager"), (SERIAL, "serial")):
-            plan = replace(plan, address=str(folder / schedule), pipeline={"schedule": schedule})
-            turns[name] = stack.enter_context(contender(plan, ours=True))
+        plan = replace(plan, address=str(folder / "serial"), pipeline={"schedule": "serial"})
+        turns[SERIAL] = stack.enter_context(contender(plan, ours=True))
         times_s: dict[str, list[float]] = {name: [] for name in turns}
         rng = random.Random(0)
         for _ in range(rounds):
             for name in rng.sample(list(turns), len(turns)):
                 times_s[name].append(turns[name].step_time_s(1))
     rows = [
-        [name, f"{median(own):.2f}", *(summary.ratio(own, times_s[o]) for o in (RIPSTOP, EAGER))]
+        [
+            name,
+            f"{median(own):.2f}",
+            "" if name == RIPSTOP else summary.ratio(own, times_s[RIPSTOP]),
+        ]
         for name, own in times_s.items()
     ]
-    table = summary.table(["contender", "s a step", "over 1F1B's", "over eager 1F1B's"], rows)
+    table = summary.table(["contender", "s a step", "Ripstop is faster by"], rows)
     return f"{table}\n\n{rounds} rounds, cut before encoder layer {plan.cut}."
 
 
@@ -98,7 +100,7 @@ def measure_memory(folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--only", choices=["speed", "memory"])
     options = parser.parse_args()
     os.environ.update({k: v for k, v in ENVIRONMENT.items() if k not in ALLOCATOR})

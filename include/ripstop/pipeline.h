@@ -29,7 +29,6 @@ enum class Schedule : std::uint8_t {
   kOneForwardOneBackward,  ///< Stage s of S holds the activations of S - s micro-batches.
   kGPipe,                  ///< All forward passes come first.
   kSerial,                 ///< One micro-batch at a time, so all stages but one are idle.
-  kEager,  ///< As the first with 2(S - s) - 1, so that one stage's delay need not hold up the next.
 };
 
 /// What the event log says of a stage.

@@ -37,7 +37,6 @@ void bind_partition(nb::module_& module) {
 void bind_pipeline(nb::module_& module) {
   nb::enum_<Schedule>(module, "Schedule")
       .value("ONE_FORWARD_ONE_BACKWARD", Schedule::kOneForwardOneBackward)
-      .value("EAGER", Schedule::kEager)
       .value("GPIPE", Schedule::kGPipe)
       .value("SERIAL", Schedule::kSerial);
   nb::class_<PipelineOptions>(module, "PipelineOptions")

@@ -60,7 +60,6 @@ struct Runner {
 std::uint32_t most_in_flight(Schedule schedule, std::uint32_t stage, std::uint32_t stages,
                              std::uint32_t engines) {
   if (schedule == Schedule::kGPipe) return engines;
-  if (schedule == Schedule::kEager) return std::min(engines, (2 * (stages - stage)) - 1);
   return std::min(engines, schedule == Schedule::kSerial ? 1 : stages - stage);
 }
 

@@ -50,7 +50,6 @@ TEST(Schedule, OneForwardOneBackwardIsAsShortAsGPipeWithFewerActivations) {
     return rehearse(lanes_for(kind, {1, 1, 1}, 8), 3, 8);
   };
   EXPECT_THAT(rehearsal(Schedule::kOneForwardOneBackward).peaks, ElementsAre(3, 2, 1));
-  EXPECT_THAT(rehearsal(Schedule::kEager).peaks, ElementsAre(5, 3, 1));
   EXPECT_THAT(rehearsal(Schedule::kGPipe).peaks, ElementsAre(8, 8, 8));
   EXPECT_THAT(rehearsal(Schedule::kSerial).peaks, ElementsAre(1, 1, 1));
   EXPECT_EQ(rehearsal(Schedule::kOneForwardOneBackward).length, 3 * (8 + 2));
@@ -60,7 +59,7 @@ TEST(Schedule, OneForwardOneBackwardIsAsShortAsGPipeWithFewerActivations) {
 
 TEST(Schedule, NoneDeadlocksHoweverManyHoldEachStage) {
   for (const Schedule kind :
-       {Schedule::kOneForwardOneBackward, Schedule::kEager, Schedule::kGPipe, Schedule::kSerial}) {
+       {Schedule::kOneForwardOneBackward, Schedule::kGPipe, Schedule::kSerial}) {
     for (std::uint32_t code = 0; code < 256; ++code) {
       const std::vector holders{1 + (code % 4), 1 + (code / 4 % 4), 1 + (code / 16 % 4),
                                 1 + (code / 64)};

@@ -99,7 +99,6 @@ def test_three_stages_give_the_bits_of_one_although_only_holders_are_killed(star
     ("pipeline", "stages", "workers", "flags"),
     [
         ({"schedule": "gpipe", "recompute": True}, 3, 5, []),
-        ({"schedule": "eager"}, 2, 3, []),
         ({"recompute": True}, 2, 4, ["--devices", "cpu:0"]),
         ({"schedule": "serial"}, 2, 2, []),
     ],

@@ -119,7 +119,7 @@ class SplitJob(Job):
         """In place of the inner loop."""
         stage, how = self._carried.stage, self._wish.pipeline
         assert stage is not None
-        at_once = how.schedule == "serial" or (stage.is_last and how.schedule != "gpipe")
+        at_once = how.schedule == "serial" or (stage.is_last and how.schedule == "1f1b")
         recompute = how.recompute and not at_once
         passes.GradientPass(step, self._carried, self._forward, account, recompute=recompute).run()
 

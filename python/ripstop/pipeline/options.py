@@ -12,7 +12,6 @@ from ripstop.pipeline.blocks import check_names
 
 _SCHEDULES = {
     "1f1b": _core.Schedule.ONE_FORWARD_ONE_BACKWARD,
-    "eager": _core.Schedule.EAGER,
     "gpipe": _core.Schedule.GPIPE,
     "serial": _core.Schedule.SERIAL,
 }
@@ -24,14 +23,13 @@ class Pipeline:
     """How the stages of a split model work together. None of it changes the result.
 
     Args:
-        schedule: With "1f1b", stage s of S keeps the activations of S - s micro-batches.
-            "eager" keeps 2(S - s) - 1, and so absorbs uneven times. "gpipe" keeps those of all.
-            "serial" keeps one's, and leaves all stages but one idle.
+        schedule: With "1f1b", stage s of S keeps the activations of S - s micro-batches. "gpipe"
+            keeps those of all. "serial" keeps one's, and leaves all stages but one idle.
         balance: What the cuts even out: the stages' "time", or their "memory".
         recompute: Keep only a stage's input, and repeat its forward pass before the backward.
     """
 
-    schedule: Literal["1f1b", "eager", "gpipe", "serial"] = "1f1b"
+    schedule: Literal["1f1b", "gpipe", "serial"] = "1f1b"
     balance: Literal["time", "memory"] = "time"
     recompute: bool = False
 
