@@ -67,7 +67,8 @@ def deployment(
     certificate, key = _certify(folder)
     link = f"127.0.0.1:{(port := _free_port())}"
     (folder / "config.toml").write_text(
-        f'[superlink]\ndefault = "bench"\n[superlink.bench]\naddress = "{link}"\nroot-certificates = "{certificate}"\n'
+        '[superlink]\ndefault = "bench"\n[superlink.bench]\n'
+        f'address = "{link}"\nroot-certificates = "{certificate}"\n'
     )
     variables = os.environ | _QUIET | {"FLWR_HOME": str(folder), "PATH": f"{BIN}:{os.defpath}"}
     groups: list[int] = []

@@ -17,7 +17,7 @@ inline nb::object to_str(std::string_view text) {
 
 inline nb::object to_python(const json::value& value) {
   if (const json::object* object = value.if_object()) {
-    const nb::dict dict;
+    nb::dict dict;
     for (const auto& item : *object) dict[to_str(item.key())] = to_python(item.value());
     return dict;
   }

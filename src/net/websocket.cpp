@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <chrono>
+#include <tuple>
 #include <utility>
 
 #include <boost/asio/connect.hpp>
@@ -91,7 +92,7 @@ class WebSocket::Connection : public std::enable_shared_from_this<Connection> {
   void abandon() {
     over_ = true;
     Status ignored;
-    static_cast<void>(socket().close(ignored));
+    std::ignore = socket().close(ignored);
     resolver_.cancel();
     opening_.cancel();
   }
@@ -137,7 +138,7 @@ class WebSocket::Connection : public std::enable_shared_from_this<Connection> {
 
   void connected() {
     Status ignored;
-    static_cast<void>(socket().set_option(Tcp::no_delay(true), ignored));
+    std::ignore = socket().set_option(Tcp::no_delay(true), ignored);
     ::fcntl(socket().native_handle(), F_SETFD, FD_CLOEXEC);
     if (!destination_.proxy) return start_tls();
     const std::string& authorization = destination_.proxy->authorization;

@@ -21,7 +21,7 @@ class RunningHub : public testing::Test {
   RunningHub() {
     thread_ = std::jthread([this] { loop_.run(); });
   }
-  ~RunningHub() override {
+  void TearDown() override {
     loop_.post([this] { loop_.stop(); });
   }
 

@@ -53,7 +53,8 @@ def holds(model: nn.Module, stored: Mapping[str, Tensor]) -> bool:
 
 def _same(first: Tensor, second: Tensor) -> bool:
     words = np.uint64 if first.nbytes % 8 == 0 else np.uint8
-    return np.array_equal(*(np.frombuffer(memory_of(t), words) for t in (first, second)))
+    one, other = (np.frombuffer(memory_of(tensor), words) for tensor in (first, second))
+    return np.array_equal(one, other)
 
 
 def _misfit(own: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:
