@@ -79,8 +79,12 @@ def set_state(tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
 @contextmanager
 def preserved() -> Iterator[None]:
     """Leaves the generators as it found them."""
-    saved = state()
+    generators = [torch.default_generator, *_on_devices]
+    states = [g.get_state() for g in generators], np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        set_state(*saved)
+        for generator, state in zip(generators, states[0], strict=True):
+            generator.set_state(state)
+        np.random.set_state(states[1])
+        random.setstate(states[2])
