@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ripstop import _core, huggingface
+from ripstop import huggingface
 from ripstop.errors import StorageError, UsageError
-from ripstop.tensors import borrow
+from ripstop.tensors import mapped
 
 _INDEX = "model.safetensors.index.json"
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -29,7 +29,7 @@ def load_weights(model: nn.Module, path: str | PathLike[str], *, new: Collection
         path: The file, or a folder with model.safetensors or model.safetensors.index.json.
         new: The modules that the file lacks, such as a new head. They are initialised as usual.
     """
-    stored = {n: t for file in _files_at(Path(path)) for n, t in _map(file).items()}
+    stored = {n: t for file in _files_at(Path(path)) for n, t in mapped(file).items()}
     prefixes = [f"{name}." for name in ([new] if isinstance(new, str) else new)]
     names: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -75,10 +75,6 @@ def _files_at(path: Path) -> list[Path]:
         return [path / name for name in sorted(set(shards))]
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise StorageError(f"{path / _INDEX} is no index of safetensors files: {error}") from None
-
-
-def _map(file: Path) -> dict[str, Tensor]:
-    return borrow(*_core.map_safetensors(file))
 
 
 def _keys_for(name: str, base: str) -> Iterator[str]:

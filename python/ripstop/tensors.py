@@ -4,11 +4,13 @@ import ctypes
 import math
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ripstop import _core
 from ripstop.errors import UsageError
 
 RawTensor = tuple[str, str, list[int], int]
@@ -78,6 +80,11 @@ class Outgoing:
 def borrow(raw: Iterable[RawTensor], lease: object = None) -> dict[str, Tensor]:
     """Views of the core's memory. Without its lease they must be copied at once, and only read."""
     return {name: view_at(at, _DTYPES[dtype], shape, lease) for name, dtype, shape, at in raw}
+
+
+def mapped(file: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file. Changing them does not change the file."""
+    return borrow(*_core.map_safetensors(file))
 
 
 def view_at(address: int, dtype: torch.dtype, shape: list[int], lease: object = None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from ripstop.federated import files
+from ripstop.tensors import mapped
 
 
 class Corrections:
@@ -24,9 +25,7 @@ class Corrections:
         self._proximal, self._controlled = proximal, controlled
         named = self._parameters.items()
         self._anchors = {p: start[name].to(p.device) for name, p in named if proximal}
-        common, own = (
-            files.read(paths[p]) if p in paths else {} for p in ("control", "own_control")
-        )
+        common, own = (mapped(paths[p]) if p in paths else {} for p in ("control", "own_control"))
         self._shifts = {
             p: (common[name] - own.get(name, 0)).to(p)
             for name, p in named

@@ -18,6 +18,7 @@ from ripstop.federated.console import Progress
 from ripstop.federated.hub import Exchange, Files, Json
 from ripstop.federated.recipe import Recipe
 from ripstop.federated.results import Round, RoundFailed
+from ripstop.tensors import mapped
 
 _OWN_PART = "aggregator"  # The tensors of a user's aggregator, which never go to the hub.
 
@@ -81,7 +82,7 @@ class Course:
             record, parts = self._saved(aggregator)
             parts["model"] = files.spooled(self._journal.spool, weights)
             self._journal.begin(record | identity | {"id": token_hex(8)}, parts)
-        elif not files.holds(model, files.read(self._parts()["model"].path)):
+        elif not files.holds(model, mapped(self._parts()["model"].path)):
             self._changed = {"model": files.spooled(self._journal.spool, weights)}
 
     def train(self, recipe: Recipe, call: Call) -> Round:
@@ -112,7 +113,7 @@ class Course:
         text = _core.read_round(self._folder, self.done).get("aggregator_state")
         if text is not None and hasattr(aggregator, "load_state_dict"):
             part = _core.parts_after(self._folder, self.done)[_OWN_PART]
-            aggregator.load_state_dict(values.decode(text, files.read(part.path)))
+            aggregator.load_state_dict(values.decode(text, mapped(part.path)))
 
     def _saved(self, aggregator: Any) -> tuple[Json, Files]:
         if not hasattr(aggregator, "state_dict"):
@@ -179,10 +180,10 @@ class Course:
         self, what: str, aggregator: Aggregator, model: _core.File, replies: Json, single: Files
     ) -> _core.File:
         updates = [
-            Update(node, replies[node]["samples"], files.read(file.path))
+            Update(node, replies[node]["samples"], mapped(file.path))
             for node, file in sorted(single.items())
         ]
-        before = files.read(model.path)
+        before = mapped(model.path)
         types = {name: tensor.dtype for name, tensor in before.items()}
         given = aggregator.aggregate(before, updates)
         who = f"{type(aggregator).__name__}.aggregate"

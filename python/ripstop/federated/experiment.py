@@ -24,6 +24,7 @@ from ripstop.federated.hub import Exchange, Hub, Json, listed
 from ripstop.federated.plan import Training
 from ripstop.federated.recipe import Recipe
 from ripstop.federated.results import Round
+from ripstop.tensors import mapped
 
 _DECIDING = ("epochs", "batch_size", "max_batches", "steps", "held_out", "share_buffers")
 
@@ -197,7 +198,7 @@ class Experiment:
                     f"cannot resume {self.dir}: it was trained with {name} = {stored}, and this "
                     f"script has {value}.\nUse the same, or give a new dir."
                 )
-        files.load(self.model, files.read(_core.parts_after(self.dir, last)["model"].path))
+        files.load(self.model, mapped(_core.parts_after(self.dir, last)["model"].path))
         self._data, self._loaded = first["data"], last
 
     def _settings(self) -> dict[str, str]:

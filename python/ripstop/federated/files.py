@@ -6,16 +6,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from ripstop._core import map_safetensors
 from ripstop.federated import _core
 from ripstop.federated.discretion import Refusal
-from ripstop.tensors import Outgoing, borrow, memory_of, packed, storable
+from ripstop.tensors import Outgoing, memory_of, packed, storable
 from ripstop.weights import plain_name, tensors_of
-
-
-def read(path: Path) -> dict[str, Tensor]:
-    """Mapped. Changing them does not change the file."""
-    return borrow(*map_safetensors(path))
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], **fields: str) -> None:
@@ -39,9 +33,10 @@ def parameters_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def load(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    if name := _misfit(weights_of(model), stored):
+    own = weights_of(model)
+    if name := _misfit(own, stored):
         raise Refusal(text=f"the plan builds a model that differs from the experiment's in {name}")
-    for name, tensor in weights_of(model).items():
+    for name, tensor in own.items():
         storable(tensor).copy_(stored[name])
 
 

@@ -39,14 +39,11 @@ class Recipe:
             "held_out_seed": _core.held_out_seed(self.seed, node),
         }
 
-    def build_plan(self) -> Plan:
-        """From what the nodes get, so that what it lacks shows here, with its whole traceback."""
-        return self.code.build(values.decode_inline(self._encoded_args()))
-
     def build(self) -> tuple[Plan, nn.Module]:
+        """From what the nodes get, so that what it lacks shows here, with its whole traceback."""
         with randomness.preserved():
             randomness.seed_process(self.seed)
-            plan = self.build_plan()
+            plan = self.code.build(values.decode_inline(self._encoded_args()))
             return plan, plan.build_model()
 
     def _encoded_args(self) -> str:

@@ -62,9 +62,8 @@ def simulate(
         raise UsageError("a dict of data is dealt already. Leave out nodes, split and labels.")
     if not isinstance(split, Split | None):
         raise UsageError(f"split must be IID, Dirichlet or Shards, but is {split!r}.")
-    has_gpu = (
-        torch.cuda.is_available()
-    )  # Neither CUDA nor autograd's threads for it survive a fork.
+    # Neither CUDA nor autograd's threads for it survive a fork.
+    has_gpu = torch.cuda.is_available()
     if workers is None:
         workers = 1 if has_gpu else len(os.sched_getaffinity(0))
     if whole_number("workers", workers, least=1) > 1 and training and training.use_gpu and has_gpu:

@@ -20,6 +20,7 @@ from ripstop.federated.code import Code
 from ripstop.federated.corrections import Corrections
 from ripstop.federated.discretion import Refusal
 from ripstop.federated.plan import Plan, Training, samples_in
+from ripstop.tensors import mapped
 
 Json = dict[str, Any]
 
@@ -61,7 +62,7 @@ def carry_out(
     trained, held_out = _parted(load_data(plan), training.held_out, own["held_out_seed"])
     model = plan.build_model()
     paths = {part: Path(path) for part, path in order["files"].items()}
-    files.load(model, start := files.read(paths["model"]))
+    files.load(model, start := mapped(paths["model"]))
     task = _Task(plan, model.to(device), training, device, own["seed"])
 
     reply: Json = {"device": name, "warnings": warnings}

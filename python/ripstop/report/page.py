@@ -57,20 +57,20 @@ def _sections(report: _Record) -> Iterator[Content]:
         return
     facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(report))
     yield tag("dl", facts)
-    unit = "round" if report["federated"] else "step"
+    member, unit = timeline.words(report)
     for index, job in enumerate(report["jobs"], 1):
         title = f"Job {index}: {job['steps']:,} steps" if len(report["jobs"]) > 1 else "Metrics"
         others = sorted({name for phase in _PHASES for name in job[phase]} - {*_MAIN_METRICS})
         figures = (_metric_figure(name, job, unit) for name in (*_MAIN_METRICS, *others))
         yield tag("section.job", tag("h2", title), figures)
     stays = None if report["federated"] else timeline.workers_figure(report)
-    title = f"{'Nodes' if report['federated'] else 'Workers'}, by running time"
+    title = f"{member.title()}s, by running time"
     yield tag("section", tag("h2", title), stays, timeline.period_figures(report))
     yield tag("section", tag("h2", "Events"), timeline.event_list(report))
 
 
 def _facts(report: _Record) -> Iterator[tuple[str, str]]:
-    yield "Rounds" if report["federated"] else "Steps", f"{report['steps']:,}"
+    yield f"{timeline.words(report)[1].title()}s", f"{report['steps']:,}"
     for job in report["jobs"] if len(report["jobs"]) == 1 else ():
         for name in _MAIN_METRICS:
             for phase in _PHASES:

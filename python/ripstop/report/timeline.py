@@ -82,7 +82,7 @@ def period_figures(report: _Record) -> Iterator[Markup]:
             size.append(None)
         speed.append(None if rate is None else Bucket(first, last, rate, rate, rate))
         size.append(Bucket(first, last, most, fewest, most))
-    member, period = _words(report)
+    member, period = words(report)
     for title, unit, curve, height in (
         ("Throughput", "samples/s", speed, 170),
         (f"{member.title()}s in each {period}", f"{member}s", size, 90),
@@ -158,12 +158,13 @@ def _rules(report: _Record, x: Axis) -> Iterator[Markup]:
             yield charts.rule(mark["kind"], x.percent(mark["at_s"]))
 
 
-def _words(report: _Record) -> tuple[str, str]:
+def words(report: _Record) -> tuple[str, str]:
+    """What the run has in place of a worker, and of a step."""
     return ("node", "round") if report["federated"] else ("worker", "step")
 
 
 def _describe(mark: _Record, report: _Record) -> str:
-    member, period = _words(report)
+    member, period = words(report)
     step = f"{period} {mark.get('step', 0):,}"
     worker = f"worker {mark.get('worker', 0)} (pid {mark.get('pid', 0)})"
     match mark["kind"]:

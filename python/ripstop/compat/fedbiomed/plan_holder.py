@@ -15,6 +15,7 @@ from ripstop.federated.console import say
 from ripstop.federated.hub import Hub
 from ripstop.federated.plan import Training
 from ripstop.federated.recipe import Recipe
+from ripstop.tensors import mapped
 
 
 class PlanHolder(Settings):
@@ -95,5 +96,5 @@ class PlanHolder(Settings):
 
     def _take_round(self, number: int) -> None:
         stored = _core.parts_after(self._folder, number)["model"]
-        files.load(self._built()[1], files.read(stored.path))
+        files.load(self._built()[1], mapped(stored.path))
         self._round = number

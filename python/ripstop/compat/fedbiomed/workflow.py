@@ -21,13 +21,14 @@ from ripstop.compat.fedbiomed.researcher.strategies import DefaultStrategy
 from ripstop.compat.fedbiomed.settings import folder_for
 from ripstop.compat.fedbiomed.translation import Replies, Translation, translated
 from ripstop.errors import UsageError, whole_number
-from ripstop.federated import _core, files
+from ripstop.federated import _core
 from ripstop.federated.aggregators import Method, Update
 from ripstop.federated.code import Code
 from ripstop.federated.console import say, show_table
 from ripstop.federated.course import Call, Course
 from ripstop.federated.hub import Hub
 from ripstop.federated.recipe import Recipe
+from ripstop.tensors import mapped
 
 
 class Workflow(PlanHolder):
@@ -223,7 +224,7 @@ class Workflow(PlanHolder):
         for number in self._rounds():
             record = _core.read_round(self._folder, number + 1)
             if (path := self._folder / "rounds" / record["parts"]["model"]["file"]).exists():
-                models[number] = {"params": files.read(path), "params_path": str(path)}
+                models[number] = {"params": mapped(path), "params_path": str(path)}
         return models
 
     def _replies(self) -> dict[int, Replies]:

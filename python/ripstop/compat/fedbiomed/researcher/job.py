@@ -17,6 +17,7 @@ from ripstop.federated.aggregators import FedAvg
 from ripstop.federated.console import Progress
 from ripstop.federated.recipe import Recipe
 from ripstop.federated.sources import Source
+from ripstop.tensors import mapped
 
 
 class localJob:
@@ -50,7 +51,7 @@ class localJob:
                 task.GpuPolicy(offered=True),
                 lambda step: progress.hear({"type": "progress", "node": "local", "reply": step}),
             )
-            files.load(self.model, files.read(paths["update"]))
+            files.load(self.model, mapped(paths["update"]))
 
     def _recipe(self) -> Recipe:
         given = arguments.completed(self.training_args, arguments.DEFAULTS_3)

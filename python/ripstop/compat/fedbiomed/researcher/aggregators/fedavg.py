@@ -12,6 +12,7 @@ from ripstop.compat.fedbiomed.researcher.environ import environ
 from ripstop.errors import UsageError, real_number
 from ripstop.federated import _core, files
 from ripstop.federated.aggregators import Method
+from ripstop.tensors import mapped
 
 
 class FedAverage(Aggregator):
@@ -38,4 +39,4 @@ class FedAverage(Aggregator):
                 if fault := _core.fault_in(file, first):
                     raise UsageError(f"the model of {node} {fault}.")
             mean = _core.aggregate(Method().described([]), {"model": first}, updates, spool)
-            return files.read(mean["model"].path)
+            return mapped(mean["model"].path)
