@@ -1,4 +1,4 @@
-"""Measure federated rounds without training: against Flower, and the hub's memory.
+"""Measure federated rounds without training: against Flower, secure ones, and the hub's memory.
 
 Each node adds its number to every weight, so all updates differ. Every result is checked.
 """
@@ -63,13 +63,14 @@ class Federation:
     hub: int
     nodes: list[int]
 
-    def experiment(self, megabytes: int) -> federated.Experiment:
+    def experiment(self, megabytes: int, *, secagg: bool = False) -> federated.Experiment:
         return federated.Experiment(
             Shift,
             tags="rows",
             args={"numbers": numbers_for(megabytes)},
             training=federated.Training(epochs=0),
-            dir=self.folder / f"{megabytes} MB",
+            secagg=secagg,
+            dir=self.folder / f"{megabytes} MB{', secure' * secagg}",
         )
 
 
@@ -163,6 +164,33 @@ def against_flower(megabytes: int, rounds: int) -> list[str]:
     return [f"{megabytes} MB", *times, summary.ratio(theirs[1:], ours[1:]), *peaks]
 
 
+def secure_rounds(megabytes: int, rounds: int) -> str:
+    """Plain, secure and Flower's take turns, after one round each to warm up."""
+    times: dict[str, list[float]] = {"plain": [], "secure": [], "Flower's SecAgg+": []}
+    with federation(3) as here:
+        sizes = TENSORS, numbers_for(megabytes)
+        deployment = flower.deployment(here.folder / "flower", 3, *sizes, "flower_secure_app.py")
+        with deployment as (flower_round, _):
+            ours = {
+                name: here.experiment(megabytes, secagg=name == "secure") for name in [*times][:2]
+            }
+            for number in range(1, rounds + 2):
+                for name, experiment in ours.items():
+                    began = time.perf_counter()
+                    experiment.run(number)
+                    times[name].append(time.perf_counter() - began)
+                    check(first_weight(experiment), number, 3)
+                seconds, first = flower_round()
+                times["Flower's SecAgg+"].append(seconds)
+                check(first, number, 3)
+            peak = status_mb(here.hub, "VmHWM")
+    plain, secure, theirs = (each[1:] for each in times.values())
+    row = [f"{median(each):.2f}" for each in (plain, secure, theirs)]
+    row += [summary.ratio(secure, plain), summary.ratio(theirs, secure), f"{peak:.0f}"]
+    header = [*(f"{name}, s" for name in times), "secure / plain", "Flower / secure", "hub, MB"]
+    return summary.table(header, [row])
+
+
 def hub_peak(nodes: int, megabytes: int, rounds: int) -> list[str]:
     with federation(nodes) as here:
         experiment, began = here.experiment(megabytes), time.perf_counter()
@@ -200,7 +228,7 @@ def growth(rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["flower", "memory", "growth"])
+    parser.add_argument("--only", choices=["flower", "secure", "memory", "growth"])
     parser.add_argument("--rounds", type=int, default=5, help="against Flower")
     options = parser.parse_args()
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
@@ -208,6 +236,8 @@ def main() -> None:
         header = ["model", "Ripstop, s", "Flower, s", "faster by", "hub, MB", "SuperLink, MB"]
         table = summary.table(header, [against_flower(mb, options.rounds) for mb in (5, 400)])
         print(f"### A round of 3 nodes\n\n{table}\n\nFlower {flower.version()}.\n", flush=True)
+    if options.only in (None, "secure"):
+        print(f"### A secure round of 3 nodes, 60 MB\n\n{secure_rounds(60, options.rounds)}\n")
     if options.only in (None, "memory"):
         rows = [hub_peak(4, 100, 2), hub_peak(16, 100, 2), hub_peak(2, 2500, 1)]
         table = summary.table(["nodes", "model", "the hub's peak", "rounds"], rows)

@@ -1,4 +1,4 @@
-"""Flower's deployment runtime on loopback: a SuperLink, SuperNodes, and a run of flower_app.py."""
+"""Flower's deployment runtime on loopback: a SuperLink, SuperNodes, and a run of an app."""
 
 import os
 import shutil
@@ -56,12 +56,12 @@ def _wait_for(port: int) -> None:
 
 @contextmanager
 def deployment(
-    folder: Path, nodes: int, tensors: int, numbers: int
+    folder: Path, nodes: int, tensors: int, numbers: int, source: str = "flower_app.py"
 ) -> Iterator[tuple[Callable[[], tuple[float, float]], int]]:
     """Gives a function that runs a round and returns its seconds and the first weight, and the
     SuperLink's pid. It uses TLS, as it does by default and as Ripstop must."""
     (app := folder / "app").mkdir(parents=True)
-    shutil.copy(HERE / "flower_app.py", app)
+    shutil.copy(HERE / source, app / "flower_app.py")
     config = {"nodes": nodes, "tensors": tensors, "numbers": numbers, "turns": f'"{folder}/turns"'}
     (app / "pyproject.toml").write_text(_APP + "".join(f"{k} = {v}\n" for k, v in config.items()))
     certificate, key = _certify(folder)

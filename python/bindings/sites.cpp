@@ -2,10 +2,12 @@
 #include <nanobind/stl/chrono.h>
 
 #include "federated/hub/server.h"
+#include "federated/node/clearance.h"
 #include "federated/node/gpu_policy.h"
 #include "federated/node/service.h"
 #include "federated/node/site.h"
 #include "federated/node/table.h"
+#include "federated/privacy/noise.h"
 #include "federated/profile.h"
 #include "federated/registry.h"
 #include "json_caster.h"
@@ -93,7 +95,13 @@ void bind_node(nb::module_& module) {
       .def("submit_plan", &Site::submit_plan)
       .def("plans", &Site::plans)
       .def("view_plan", &Site::view_plan)
-      .def("decide", &Site::decide);
+      .def("decide", &Site::decide)
+      .def("policy", [](const Site& site) { return site.policy().described(); })
+      .def("change_policy", &Site::change_policy)
+      .def("spending", &Site::spending);
+  module.def("node_key", [](const Path& home, const std::string& name) {
+    return federated::Profile(home, federated::Role::kNode, name).identity().fingerprint();
+  });
   module.def(
       "choose_device",
       [](bool offered, bool forced, std::optional<std::uint32_t> number, bool wanted,
@@ -111,6 +119,27 @@ void bind_node(nb::module_& module) {
         if (!frame) return std::nullopt;
         return parse_loose_object(*frame);
       });
+}
+
+void bind_privacy(nb::module_& module) {
+  module.def("draw_batch", &federated::draw_batch);
+  module.def(
+      "add_noise",
+      [](std::uintptr_t address, std::size_t count, double deviation) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        federated::add_noise({reinterpret_cast<double*>(address), count}, deviation);
+      },
+      WithoutGil());
+  module.def(
+      "clear",
+      [](const Path& folder, const std::string& data, const json::object& task,
+         const json::object& reply, const federated::Blob& update, const federated::Blob& model,
+         const federated::Spool& spool) {
+        const federated::Clearance clearance({}, federated::PrivacyLedger(folder), data, task);
+        auto cleared = clearance.clear(reply, update, model, spool);
+        return std::pair(std::move(cleared.reply), std::move(cleared.update));
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 void bind_table(nb::module_& module) {
@@ -137,6 +166,7 @@ void bind_table(nb::module_& module) {
 void bind_sites(nb::module_& module) {
   bind_hub(module);
   bind_node(module);
+  bind_privacy(module);
   bind_table(module);
 }
 

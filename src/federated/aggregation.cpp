@@ -17,7 +17,7 @@ namespace {
 using Run = TensorFile::Run;
 using Numbers = std::vector<double>;
 
-constexpr std::uint64_t kRunNumbers = 16384;
+constexpr std::uint64_t kRunNumbers = TensorFile::kRunNumbers;
 /// A median needs all nodes' numbers at once, so its runs are shorter.
 constexpr std::uint64_t kMedianNumbers = std::uint64_t{1} << 19;
 
@@ -91,12 +91,7 @@ class Reduction {
     const std::uint64_t length =
         is_median() ? std::clamp(kMedianNumbers / nodes_.size(), std::uint64_t{1}, kRunNumbers)
                     : kRunNumbers;
-    for (const auto& [name, entry] : model_.entries()) {
-      for (std::uint64_t at = 0; at < entry.numbers; at += length) {
-        if (stop.stop_requested()) throw Error("the aggregation was stopped");
-        reduce({name, at, std::min(length, entry.numbers - at)}, entry.dtype);
-      }
-    }
+    model_.for_each_run(stop, [this](const Run& run, DType dtype) { reduce(run, dtype); }, length);
     return changed_;
   }
 

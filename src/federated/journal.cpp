@@ -114,18 +114,22 @@ void copy_rounds(const fs::path& from, const fs::path& to) {
 json::object pool_replies(const json::object& replies) {
   double samples = 0;
   double loss = 0;
+  double told = 0;  // The samples of the nodes that tell their loss.
   std::uint64_t nodes = 0;
   for (const auto& item : replies) {
     const json::object& reply = object_of(item.value());
     if (reply.contains("error")) continue;
-    const auto own = static_cast<double>(count_of(member(reply, "samples")));
     ++nodes;
+    if (!reply.contains("samples")) continue;
+    const auto own = static_cast<double>(count_of(reply.at("samples")));
     samples += own;
+    if (!reply.contains("loss")) continue;
+    told += own;
     loss += own * number_at(reply, "loss");
   }
   return {{"nodes", nodes},
           {"samples", static_cast<std::uint64_t>(samples)},
-          {"loss", loss / samples},
+          {"loss", loss / told},
           {"before", pool_held_out(replies, "before")},
           {"after", pool_held_out(replies, "after")}};
 }
@@ -190,8 +194,10 @@ void Journal::log_round(const json::object& replies) {
   }
   for (const auto& item : replies) {
     const json::object& reply = object_of(item.value());
-    if (!reply.contains("error"))
-      metrics[fmt::format("loss/{}", item.key())] = number_at(reply, "loss");
+    for (const std::string_view key : {"loss", "epsilon"}) {
+      if (reply.contains(key))
+        metrics[fmt::format("{}/{}", key, item.key())] = number_at(reply, key);
+    }
   }
   log("step", {{"step", *last_},
                {"epoch", *last_},

@@ -25,6 +25,7 @@ struct Member {
   std::string name;
   Role role = Role::kNode;
   bool local = false;  ///< It is the hub's own user, on its machine.
+  std::string fingerprint;
 };
 
 /// Whether a member or an experiment may be called so. Such names are safe in paths and logs.

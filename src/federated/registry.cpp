@@ -158,7 +158,8 @@ Member Registry::admit(const std::string& fingerprint, const std::string& secret
     throw UsageError(fmt::format(
         "the key of {} has been revoked. Ask the hub's owner for an invitation.", name));
   }
-  return {name, role_named(string_of(member(*entry, "role"))), bool_of(member(*entry, "local"))};
+  return {name, role_named(string_of(member(*entry, "role"))), bool_of(member(*entry, "local")),
+          fingerprint};
 }
 
 json::array Registry::list() const {

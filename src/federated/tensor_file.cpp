@@ -75,6 +75,10 @@ bool is_numeric(DType dtype) {
   return visit_number(dtype, [](auto) {});
 }
 
+bool is_fractional(DType dtype) {
+  return visit_float(number_type(dtype), [](auto) {});
+}
+
 void widen(DType dtype, std::span<const std::byte> bytes, std::span<double> numbers) {
   visit_number(dtype, [&]<class Type>(Type) {
     const auto* stored = reinterpret_cast<const Type::Storage*>(bytes.data());
@@ -146,6 +150,17 @@ void TensorFile::read_header() {
 std::string TensorFile::field(const std::string& name) const {
   const auto found = std::ranges::find(fields_, name, &Field::name);
   return found == fields_.end() ? "" : found->value;
+}
+
+void TensorFile::for_each_run(const std::stop_token& stop,
+                              const std::function<void(const Run&, DType)>& take,
+                              std::uint64_t length) const {
+  for (const auto& [name, entry] : entries_) {
+    for (std::uint64_t at = 0; at < entry.numbers; at += length) {
+      if (stop.stop_requested()) throw Error("the work was stopped");
+      take({name, at, std::min(length, entry.numbers - at)}, entry.dtype);
+    }
+  }
 }
 
 void TensorFile::read(const Run& run, std::vector<std::byte>& bytes) const {

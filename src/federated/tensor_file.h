@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,8 @@ void write_tensors(const std::filesystem::path& path, const Snapshot& snapshot);
 
 /// Whether tensors of this type can be read as numbers. A complex one counts as two.
 bool is_numeric(DType dtype);
+/// Whether those are floating-point numbers.
+bool is_fractional(DType dtype);
 void widen(DType dtype, std::span<const std::byte> bytes, std::span<double> numbers);
 /// Adds them to `sums`, times `weight`.
 void accumulate(DType dtype, std::span<const std::byte> bytes, double weight,
@@ -30,6 +34,7 @@ void narrow(DType dtype, std::span<const double> numbers, std::span<std::byte> b
 class TensorFile {
  public:
   static constexpr std::uint64_t kMostHeaderBytes = std::uint64_t{16} << 20;
+  static constexpr std::uint64_t kRunNumbers = 16384;
 
   struct Entry {
     DType dtype = DType::kFloat32;
@@ -55,6 +60,10 @@ class TensorFile {
   [[nodiscard]] const Entries& entries() const { return entries_; }
   /// Of the metadata. Empty if there is no such field.
   [[nodiscard]] std::string field(const std::string& name) const;
+
+  /// In the order of the names. Throws Error when it is stopped.
+  void for_each_run(const std::stop_token& stop, const std::function<void(const Run&, DType)>& take,
+                    std::uint64_t length = kRunNumbers) const;
 
   // Each resizes what it fills.
   void read(const Run& run, std::vector<std::byte>& bytes) const;

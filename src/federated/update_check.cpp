@@ -13,8 +13,6 @@
 namespace ripstop::federated {
 namespace {
 
-constexpr std::uint64_t kScanNumbers = 16384;
-
 std::string form_of(const TensorFile::Entry& entry) {
   return fmt::format("{} [{:.200}]", name_of(entry.dtype),
                      fmt::to_string(fmt::join(entry.shape, ", ")));
@@ -41,20 +39,21 @@ std::optional<std::string> wrong_number(const TensorFile& update, const TensorFi
   std::vector<std::byte> bytes;
   std::vector<double> numbers;
   std::vector<double> before;
-  for (const auto& [name, entry] : update.entries()) {
-    for (std::uint64_t at = 0; at < entry.numbers; at += kScanNumbers) {
-      const TensorFile::Run run{name, at, std::min(kScanNumbers, entry.numbers - at)};
-      update.read(run, bytes);
-      if (all_finite(entry.dtype, bytes)) continue;
-      update.read(run, numbers, bytes);
-      model.read(run, before, bytes);
-      for (std::size_t i = 0; i < run.count; ++i) {
-        if (std::isnan(numbers[i])) return "has NaN in " + name;
-        if (std::isinf(numbers[i]) && numbers[i] != before[i]) return "has an infinity in " + name;
+  std::optional<std::string> fault;
+  update.for_each_run({}, [&](const TensorFile::Run& run, DType dtype) {
+    if (fault) return;
+    update.read(run, bytes);
+    if (all_finite(dtype, bytes)) return;
+    update.read(run, numbers, bytes);
+    model.read(run, before, bytes);
+    for (std::size_t i = 0; i < run.count && !fault; ++i) {
+      if (std::isnan(numbers[i])) fault = "has NaN in " + run.name;
+      if (std::isinf(numbers[i]) && numbers[i] != before[i]) {
+        fault = "has an infinity in " + run.name;
       }
     }
-  }
-  return std::nullopt;
+  });
+  return fault;
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include <openssl/rand.h>
 #include <openssl/ssl.h>
 
-#include "ripstop/errors.h"
+#include "net/openssl.h"
 
 namespace ripstop {
 namespace {
@@ -18,17 +18,10 @@ namespace {
 using OwnedBio = std::unique_ptr<BIO, decltype(&BIO_free)>;
 using OwnedKey = std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)>;
 using OwnedCertificate = std::unique_ptr<X509, decltype(&X509_free)>;
-
-void check_openssl(bool succeeded, std::string_view action) {
-  if (!succeeded) throw Error(fmt::format("OpenSSL cannot {}", action));
-}
+using OwnedSigner = std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)>;
 
 OwnedBio reader_of(std::string_view text) {
   return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), &BIO_free};
-}
-
-const unsigned char* octets(std::string_view text) {
-  return reinterpret_cast<const unsigned char*>(text.data());
 }
 
 std::string fingerprint_of(const X509* certificate) {
@@ -86,29 +79,64 @@ Identity::Identity(std::string_view pem) : context_(SSL_CTX_new(TLS_method()), &
   // This waives only the chain. The handshake still checks the peer's signature.
   SSL_CTX_set_cert_verify_callback(tls, [](X509_STORE_CTX*, void*) { return 1; }, nullptr);
   fingerprint_ = fingerprint_of(certificate.get());
+  certificate_.resize(std::max(i2d_X509(certificate.get(), nullptr), 0));
+  unsigned char* end = writable_octets(certificate_);
+  check_openssl(i2d_X509(certificate.get(), &end) > 0, "encode a certificate");
+}
+
+std::string Identity::sign(std::string_view text) const {
+  const OwnedSigner signer(EVP_MD_CTX_new(), &EVP_MD_CTX_free);
+  std::string signature(64, '\0');
+  std::size_t size = signature.size();
+  check_openssl(signer &&
+                    EVP_DigestSignInit(signer.get(), nullptr, nullptr, nullptr,
+                                       SSL_CTX_get0_privatekey(context())) == 1 &&
+                    EVP_DigestSign(signer.get(), writable_octets(signature), &size, octets(text),
+                                   text.size()) == 1,
+                "sign");
+  return signature;
+}
+
+bool is_signed(std::string_view certificate, std::string_view text, std::string_view signature) {
+  const unsigned char* start = octets(certificate);
+  const OwnedCertificate parsed(d2i_X509(nullptr, &start, std::ssize(certificate)), &X509_free);
+  EVP_PKEY* key = parsed ? X509_get0_pubkey(parsed.get()) : nullptr;
+  const OwnedSigner checker(EVP_MD_CTX_new(), &EVP_MD_CTX_free);
+  const bool is_good = key != nullptr && EVP_PKEY_get_id(key) == EVP_PKEY_ED25519 && checker &&
+                       EVP_DigestVerifyInit(checker.get(), nullptr, nullptr, nullptr, key) == 1 &&
+                       EVP_DigestVerify(checker.get(), octets(signature), signature.size(),
+                                        octets(text), text.size()) == 1;
+  ERR_clear_error();
+  return is_good;
 }
 
 std::string peer_fingerprint(const ssl_st* tls) {
   return fingerprint_of(SSL_get0_peer_certificate(tls));
 }
 
+void draw_secretly(std::span<std::byte> bytes) {
+  check_openssl(RAND_priv_bytes_ex(nullptr, reinterpret_cast<unsigned char*>(bytes.data()),
+                                   bytes.size(), 0) == 1,
+                "draw a secret");
+}
+
 std::string random_secret() {
   std::array<unsigned char, 16> bytes{};
-  check_openssl(RAND_priv_bytes(bytes.data(), bytes.size()) == 1, "draw a secret");
+  draw_secretly(std::as_writable_bytes(std::span(bytes)));
   return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 std::string to_base64(std::string_view bytes) {
   std::string text((4 * ((bytes.size() + 2) / 3)) + 1, '\0');
-  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()), octets(bytes),
-                              static_cast<int>(bytes.size())));
+  text.resize(
+      EVP_EncodeBlock(writable_octets(text), octets(bytes), static_cast<int>(bytes.size())));
   return text;
 }
 
 std::string from_base64(std::string_view text) {
   std::string bytes(text.size(), '\0');
-  const int size = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()), octets(text),
-                                   static_cast<int>(text.size()));
+  const int size =
+      EVP_DecodeBlock(writable_octets(bytes), octets(text), static_cast<int>(text.size()));
   const auto padding = std::ranges::count(text, '=');
   if (size < padding) throw FormatError("it is not base64");
   bytes.resize(size - padding);

@@ -14,6 +14,7 @@
 
 #include "net/address.h"
 #include "net/channel.h"
+#include "net/openssl.h"
 
 namespace ripstop {
 namespace {
@@ -28,12 +29,8 @@ constexpr std::string_view kIdentity = "ripstop";
 constexpr int kKeyIterations = 100'000;
 constexpr std::size_t kReadBytes = std::size_t{128} << 10;
 
-const unsigned char* unsigned_bytes(std::string_view text) {
-  return reinterpret_cast<const unsigned char*>(text.data());
-}
-
 void check_tls(bool succeeded) {
-  if (!succeeded) throw Error("OpenSSL cannot set up TLS 1.3 with a pre-shared key");
+  check_openssl(succeeded, "set up TLS 1.3 with a pre-shared key");
 }
 
 /// A name from anywhere is safe to print after this.
@@ -60,7 +57,7 @@ SSL_SESSION* new_session(SSL* tls) {
 
 int offer_key(SSL* tls, const EVP_MD* /*digest*/, const unsigned char** identity,
               std::size_t* length, SSL_SESSION** session) {
-  *identity = unsigned_bytes(kIdentity);
+  *identity = octets(kIdentity);
   *length = kIdentity.size();
   *session = new_session(tls);
   return *session != nullptr ? 1 : 0;
@@ -78,10 +75,9 @@ Credentials::Credentials(std::string_view name, std::string_view token)
     : name_(printable(name)), context_(SSL_CTX_new(TLS_method()), &SSL_CTX_free) {
   SSL_CTX* context = context_.get();
   check_tls(context != nullptr &&
-            PKCS5_PBKDF2_HMAC(token.data(), static_cast<int>(token.size()),
-                              unsigned_bytes(kIdentity), static_cast<int>(kIdentity.size()),
-                              kKeyIterations, EVP_sha256(), static_cast<int>(key_.size()),
-                              key_.data()) == 1 &&
+            PKCS5_PBKDF2_HMAC(token.data(), static_cast<int>(token.size()), octets(kIdentity),
+                              static_cast<int>(kIdentity.size()), kKeyIterations, EVP_sha256(),
+                              static_cast<int>(key_.size()), key_.data()) == 1 &&
             SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
             SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
             SSL_CTX_set_num_tickets(context, 0) == 1 && SSL_CTX_set_app_data(context, &key_) == 1);

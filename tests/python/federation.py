@@ -17,6 +17,7 @@ from harness import RIPSTOP, TIME_LIMIT_S, read_lines
 
 PROXY_VARIABLES = ("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy")
 SIZES = {"a": 40, "b": 24, "c": 8}
+ROWS = SIZES | {node: 12 + 20 * n for n, node in enumerate("defghij")}
 
 
 def wait_until(condition, what="a condition"):
@@ -29,8 +30,8 @@ def wait_until(condition, what="a condition"):
 
 def table_of(node):
     """Three inputs that a float32 holds exactly, and a class."""
-    generator = torch.Generator().manual_seed(SIZES[node])
-    inputs = torch.randint(-16, 16, (SIZES[node], 3), generator=generator) / 8
+    generator = torch.Generator().manual_seed(ROWS[node])
+    inputs = torch.randint(-16, 16, (ROWS[node], 3), generator=generator) / 8
     return inputs, (inputs.sum(1) > 0).long()
 
 

@@ -366,18 +366,46 @@ def test_the_default_strategy_raises_if_one_node_fails(version_6):
     [
         ({"training_args": {"epoch": 1}}, "unknown argument, 'epoch'. Did you mean epochs"),
         ({"training_args": {"lr": 1}}, r"Did you mean optimizer_args\['lr'\]"),
-        (
-            {"training_args": {"dp_args": {"type": "local", "sigma": 1, "clip": 1}}},
-            "refuses dp_args",
-        ),
+        ({"training_args": {"dp_args": {"type": "local", "sigma": 1}}}, "type, sigma and clip"),
         ({"training_args": {"test_metric": "AUC"}}, "test_metric must be one of"),
         ({"training_args": {"loader_args": {"sampler": [17]}}}, "cannot have 'sampler'"),
-        ({"secagg": True}, "refuses secagg"),
+        ({"secagg": "yes"}, "secagg must be a bool"),
     ],
 )
 def test_what_would_be_ignored_is_refused(version_6, options, words):
     with pytest.raises(ripstop.UsageError, match=words):
         version_6(**options)
+
+
+def test_secagg_gives_the_plain_model_and_survives_a_breakpoint(home, version_6):
+    plain, secure = version_6(), version_6(secagg=True, save_breakpoints=True)
+    with pytest.raises(RoundFailed, match="at least 3 nodes, and this one has 2"):
+        secure.run(1)
+    for node in "ab":
+        home.run("node", f"--name={node}", "policy", "--min-group=2")
+    assert plain.run(1) == secure.run(1) == 1
+    torch.testing.assert_close(weights_of(secure), weights_of(plain), rtol=0, atol=1e-6)
+    assert home.audit("a")[-1]["secagg"] != home.audit("a")[-3]["secagg"]
+    resumed = Experiment.load_breakpoint()
+    assert resumed.secagg.active
+    resumed.set_aggregator(aggregators.Scaffold())
+    with pytest.raises(ripstop.UsageError, match="secagg shows only their sum"):
+        resumed.run(1)
+
+
+def test_dp_args_train_a_plan_of_version_3_through_opacus(home, plans, tmp_path):
+    dp_args = {"type": "local", "sigma": 2, "clip": 1}
+    experiment = Experiment3(
+        ["#MNIST"],
+        model_path=str(tmp_path / "plan3.py"),
+        model_class="MyTrainingPlan",
+        model_args={"classes": 10},
+        training_args={"batch_size": 10, "epochs": 1, "dp_args": dp_args},
+    )
+    before = experiment.model_instance().fc.weight.clone()
+    experiment.run(1)
+    assert not torch.equal(experiment.model_instance().fc.weight, before)
+    assert all(0 < reply["epsilon"] < 5 for reply in experiment.training_replies()[0].data())
 
 
 def test_images_and_mnist_come_as_tensors_and_data_sets_come_and_go(home, plans, tmp_path):

@@ -65,6 +65,8 @@ class Progress:
         if not math.isnan(result.loss):
             each = ", ".join(f"{node} {loss:.4g}" for node, loss in losses.items())
             parts.append(f"loss {result.loss:.4g}" + (f" ({each})" if len(losses) <= 5 else ""))
+        if spent := [r.epsilon for r in result.replies.values() if not math.isnan(r.epsilon)]:
+            parts.append(f"epsilon up to {max(spent):.4g}")
         parts += (f"{name} {value:.4g}" for name, value in result.before.items())
         parts += (f"local {name} {value:.4g}" for name, value in result.after.items())
         say("  ".join(parts))

@@ -30,7 +30,8 @@ class Call:
     nodes: Mapping[str, str]
     """The id of each one's data set."""
     all_nodes: int
-    least: int
+    min_nodes: int | None
+    """By default all must train, and a secure sum then goes on for as long as it can."""
     deadline_s: float | None = None
 
 
@@ -130,8 +131,6 @@ class Course:
     def _method(self, aggregator: Aggregator, call: Call, parts: Files) -> tuple[Json, Json]:
         """What to record, and what to tell the core. Drops the `parts` that have no use."""
         method = aggregator._method()
-        if method.controlled and aggregator._is_users():
-            raise UsageError("Scaffold cannot have an aggregate of your own. Subclass Aggregator.")
         rule = method.step.rule if method.step else None
         last = _core.read_round(self._folder, self.done)
         steps = last["steps_of_rule"] + 1 if rule and last.get("rule") == rule else 1
@@ -154,16 +153,20 @@ class Course:
         method: Json | None,
     ) -> tuple[Json, Files]:
         number = self.done + trains
-        head = {
+        head: Json = {
             "type": "round",
             "experiment": self._id(),
             "work": recipe.work(number),
             "nodes": {n: recipe.own(number, n) | {"data": data} for n, data in call.nodes.items()},
             "trains": trains,
-            "least": call.least,
+            "least": call.min_nodes or len(call.nodes),
             "deadline_s": call.deadline_s,
             "method": method,
         }
+        if recipe.training.dp_args:
+            head["work"]["parameters"] = self._parameters
+        if recipe.secagg and trains:
+            head["least_summed"] = call.min_nodes or 1
         outcome, received = self._exchange(head, parts, self._progress.hear)
         if "error" in outcome:
             raise RoundFailed(what, outcome["error"], outcome["replies"])

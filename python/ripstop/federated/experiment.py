@@ -14,7 +14,7 @@ from torch import nn
 
 from ripstop import randomness, runs, values
 from ripstop._core import job_status
-from ripstop.errors import MismatchError, UsageError, real_number, whole_number
+from ripstop.errors import MismatchError, UsageError, one_of, real_number, whole_number
 from ripstop.federated import _core, files
 from ripstop.federated.aggregators import Aggregator, FedAvg
 from ripstop.federated.code import Code, PlanLike
@@ -26,7 +26,7 @@ from ripstop.federated.recipe import Recipe
 from ripstop.federated.results import Round
 from ripstop.tensors import mapped
 
-_DECIDING = ("epochs", "batch_size", "max_batches", "steps", "held_out", "share_buffers")
+_DECIDING = ("epochs", "batch_size", "max_batches", "steps", "held_out", "share_buffers", "dp_args")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,8 @@ class Selection:
 
     Args:
         fraction: Of the nodes, drawn for each round under the seed.
-        min_nodes: A round with fewer good updates fails. By default it needs all that it asks.
+        min_nodes: A round with fewer good updates fails. By default it needs all that it asks;
+            with `secagg`, up to a third of them may drop out once they have trained.
         deadline_s: After this long, the round goes on without those that are still at work.
     """
 
@@ -62,6 +63,7 @@ class Experiment:
         plan: A subclass of `Plan`, or a file as "plan.py" or "plan.py:Name".
         nodes: Only these, and all of them.
         args: For the plan: numbers, strings, containers of them, and small tensors.
+        secagg: Let the hub and the researcher see only the sum of the updates.
         seed: By default that of `ripstop.seed`, else 0.
         dir: By default a new folder under runs/.
         keep_models: Keep each round's model, and not only the last.
@@ -81,6 +83,7 @@ class Experiment:
         training: Training | None = None,
         aggregator: Aggregator | None = None,
         selection: Selection | None = None,
+        secagg: bool = False,
         seed: int | None = None,
         dir: str | PathLike[str] | None = None,
         keep_models: bool = False,
@@ -99,7 +102,10 @@ class Experiment:
             _given("training", training, Training, Training),
             _given("aggregator", aggregator, Aggregator, FedAvg),
             whole_number("seed", seed, least=0, below=randomness.SEED_LIMIT),
+            secagg,
         )
+        one_of("secagg", secagg, (True, False))
+        self._recipe.check()
         self._keep_models = keep_models
         self.model: nn.Module = self._recipe.build()[1]
         self.dir = Path(runs.new_run_folder(sys.argv[0]) if dir is None else dir).absolute()
@@ -185,7 +191,7 @@ class Experiment:
             least, seed = how.min_nodes or 1, self._recipe.seed
             chosen = _core.choose_nodes(chosen, how.fraction, least, seed, round)
         data = {node: self._data[node] for node in chosen}
-        return Call(data, len(self._data), how.min_nodes or len(chosen), how.deadline_s)
+        return Call(data, len(self._data), how.min_nodes, how.deadline_s)
 
     def _catch_up(self) -> None:
         """With the folder, whoever has written it."""
@@ -210,6 +216,7 @@ class Experiment:
             "plan": f"{recipe.code.name} {recipe.code.hash}".strip(),
             "args": f"{hashlib.sha256(args.encode()).hexdigest()[:16]} (a hash)",
             "aggregator": f"{type(aggregator).__name__} {json.dumps(own, default=float)}",
+            "secagg": bool(recipe.secagg),
             "seed": recipe.seed,
             "fraction": self._selection.fraction,
             "tags": self._tags,

@@ -14,6 +14,7 @@ from ripstop.federated import _core, layouts, node_data
 from ripstop.federated.code import source_in
 from ripstop.federated.console import say, show_table, visible
 from ripstop.federated.hub_command import add_join, log, verbs_of
+from ripstop.federated.policy_command import add_policy, policy
 from ripstop.run_options import whole
 
 
@@ -35,6 +36,7 @@ def add_node(parser: argparse.ArgumentParser) -> None:
     text = "do not ask; only for a plan that has been viewed, or a file"
     approve.add_argument("--yes", action="store_true", help=text)
     verb("reject", _reject, "forbid a plan").add_argument("hash", metavar="HASH")
+    add_policy(verb("policy", policy, "show or set what every task must keep to"))
     verb("audit", _audit, "show who ran what on which data set")
 
 
@@ -82,9 +84,9 @@ def start(
         log(f"the node {name} is online")
         online()
 
-    policy = {"offered": options.gpu, "forced": options.gpu_only, "number": options.gpu_num}
+    gpus = {"offered": options.gpu, "forced": options.gpu_only, "number": options.gpu_num}
     command = [sys.executable, "-uPm", "ripstop.federated.plan_process"]
-    command.append(json.dumps(policy | {"threads": options.threads}))
+    command.append(json.dumps(gpus | {"threads": options.threads}))
     _core.run_node(runs.home(), name, command, options.require_approval, log, output, connected)
 
 

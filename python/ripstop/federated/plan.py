@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ripstop.errors import UsageError, real_number, whole_number
+from ripstop.errors import UsageError, one_of, real_number, whole_number
 from ripstop.federated.sources import Source
 
 
@@ -97,6 +97,9 @@ class Training:
         use_gpu: A wish. The node's owner decides.
         share_buffers: If False, buffers such as BatchNorm's statistics stay as they were built.
         log_every: Steps between two reports of progress, or 0 for none.
+        dp_args: Differential privacy, as a dict of `type`, `sigma` and `clip`. The type "local" is
+            DP-SGD. With "central", each node clips its whole update and adds noise to it.
+        statistics: If False, nodes tell neither losses nor numbers of samples. It needs `secagg`.
     """
 
     epochs: int = 1
@@ -109,6 +112,8 @@ class Training:
     use_gpu: bool = False
     share_buffers: bool = True
     log_every: int = 10
+    dp_args: Mapping[str, Any] | None = None
+    statistics: bool = True
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"held_out": real_number("held_out", self.held_out, 0, 1)}
@@ -116,11 +121,23 @@ class Training:
         for name, least in leasts.items():
             if (value := getattr(self, name)) is not None or name not in ("max_batches", "steps"):
                 checked[name] = whole_number(name, value, least=least)
-        for name in ("evaluate_before", "evaluate_after", "use_gpu", "share_buffers"):
+        for name in ("evaluate_before", "evaluate_after", "use_gpu", "share_buffers", "statistics"):
             if not isinstance(value := getattr(self, name), bool):
                 raise UsageError(f"{name} must be True or False, but is {value!r}.")
-        vars(self).update(checked)
+        vars(self).update(checked, dp_args=checked_dp_args(self.dp_args))
         if self.steps is not None and self.epochs != 1:
             raise UsageError("give either steps or epochs, not both.")
         if (self.evaluate_before or self.evaluate_after) and not self.held_out:
             raise UsageError("there is nothing to evaluate on. Give held_out, such as 0.1.")
+        if (self.evaluate_before or self.evaluate_after) and not self.statistics:
+            raise UsageError("with statistics=False, nodes do not evaluate.")
+
+
+def checked_dp_args(given: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or {*given, "type"} != {"type", "sigma", "clip"}:
+        raise UsageError(f"dp_args must be a dict of type, sigma and clip, but is {given!r}.")
+    one_of("the type in dp_args", kind := given.get("type", "central"), ("local", "central"))
+    numbers = {n: real_number(f"{n} in dp_args", given[n], 1e-9, 1e9) for n in ("sigma", "clip")}
+    return {"type": kind} | numbers

@@ -49,7 +49,7 @@ def _serve(threads: int | None, policy: dict[str, bool]) -> None:
                 order,
                 lambda plan: plan.load_data(source),  # noqa: B023
                 task.GpuPolicy(**policy),
-                lambda progress: channel.send({"progress": progress}),
+                channel.send,
             )
         except BaseException as error:
             if os.getpid() != own_pid:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ripstop import randomness, values
+from ripstop.errors import UsageError
 from ripstop.federated import _core
 from ripstop.federated.aggregators import Aggregator
 from ripstop.federated.code import Code
@@ -21,6 +22,25 @@ class Recipe:
     training: Training
     aggregator: Aggregator
     seed: int
+    secagg: bool = False
+
+    def check(self) -> None:
+        method, name = self.aggregator._method(), type(self.aggregator).__name__
+        if method.controlled and self.aggregator._is_users():
+            raise UsageError("Scaffold cannot have an aggregate of your own. Subclass Aggregator.")
+        if method.controlled and (self.training.dp_args or {}).get("type") == "central":
+            raise UsageError(
+                "Scaffold cannot follow clipped updates. Use the type local, or FedAvg."
+            )
+        if self.secagg and (self.aggregator._is_users() or method.centre != "weighted mean"):
+            raise UsageError(
+                f"{name} needs each node's update, and secagg shows only their weighted sum. "
+                "Use FedAvg, FedProx or FedAdam."
+            )
+        if not (self.secagg or self.training.statistics):
+            raise UsageError(
+                "statistics=False needs secagg=True, for the hub to weigh the updates."
+            )
 
     def work(self, round: int) -> dict[str, Any]:
         """For all nodes. The settings are text, so that they arrive with every bit."""

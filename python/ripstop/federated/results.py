@@ -18,10 +18,10 @@ class Reply:
 
     error: str | None
     samples: int
-    """Those that it trains on, or in an evaluation those that it holds out."""
+    """Those that it trains on, or in an evaluation those that it holds out. 0 if withheld."""
     steps: int
     loss: float
-    """The mean over its steps' samples."""
+    """The mean over its steps' samples. NaN if withheld."""
     before: dict[str, float]
     """The global model's metrics on its held-out samples."""
     after: dict[str, float]
@@ -32,11 +32,16 @@ class Reply:
     cpu_s: float
     total_s: float
     """From the round's start until the hub had its reply."""
+    epsilon: float
+    """With `dp_args`, what its data set has spent in all experiments so far. Otherwise NaN."""
+    delta: float
+    """At which that holds. The node's owner chooses it."""
 
     @classmethod
     def _of(cls, raw: Mapping[str, Any]) -> "Reply":
         """It comes from another site, so anything in it may have any type."""
         warnings, steps = raw.get("warnings"), raw.get("steps")
+        figures = ("training_s", "cpu_s", "total_s", "epsilon", "delta")
         return cls(
             raw.get("error"),
             raw.get("samples", 0),
@@ -46,7 +51,7 @@ class Reply:
             _metrics(raw.get("after")),
             str(raw.get("device", "")),
             tuple(map(str, warnings)) if isinstance(warnings, list) else (),
-            *(number(raw.get(key)) for key in ("training_s", "cpu_s", "total_s")),
+            *(number(raw.get(key)) for key in figures),
         )
 
 

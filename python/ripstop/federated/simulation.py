@@ -109,7 +109,7 @@ class _Simulation(Experiment):
 
     def _virtual(self) -> VirtualNodes:
         self._shares = self._shares or self._deal(self._load, self._recipe.seed)
-        return VirtualNodes(self._shares, self._workers)
+        return VirtualNodes(self._shares, self._workers, self.dir)
 
     def _load(self, data: Data, node: str) -> Share:
         reload = None

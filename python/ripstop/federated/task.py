@@ -4,9 +4,12 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +24,9 @@ from ripstop.federated.corrections import Corrections
 from ripstop.federated.discretion import Refusal
 from ripstop.federated.plan import Plan, Training, samples_in
 from ripstop.tensors import mapped
+
+if TYPE_CHECKING:
+    from ripstop.federated.private_sgd import PrivateGradients
 
 Json = dict[str, Any]
 
@@ -42,7 +48,10 @@ def carry_out(
     policy: GpuPolicy,
     report: Callable[[Json], None],
 ) -> Json:
-    """Writes the update where `order` says, and returns the reply."""
+    """Writes the update where `order` says, and returns the reply.
+
+    `report` gets the `outline` of the training before it, and then its `progress`.
+    """
     settings, own = json.loads(order["work"]["settings"]), order["own"]
     if unknown := settings["training"].keys() - vars(Training()).keys():
         raise Refusal(text=f"its release of Ripstop has no training argument {min(unknown)}")
@@ -77,7 +86,7 @@ def carry_out(
         reply["after"] = task.evaluate(held_out)
     plan.finish(model)
     update = files.weights_of(model)
-    if not training.share_buffers:
+    if not training.share_buffers or training.dp_args:  # No noise covers the buffers.
         shared = files.parameters_of(model)
         update = {name: t if name in shared else start.get(name, t) for name, t in update.items()}
     files.write(paths["update"], update, reach=json.dumps(corrections.reach()))
@@ -91,6 +100,12 @@ def _parted(data: Dataset[Any], share: float, seed: int) -> tuple[Any, Any]:
         return data, ()
     trained, held_out = _core.hold_out(len(data), share, seed)
     return Subset(data, trained), Subset(data, held_out)
+
+
+def _private_sgd() -> Any:
+    if find_spec("opacus") is None:
+        raise Refusal(text="it lacks Opacus, which DP-SGD needs: pip install 'ripstop[privacy]'")
+    return import_module("ripstop.federated.private_sgd")
 
 
 @dataclass(frozen=True)
@@ -119,15 +134,32 @@ class _Task:
         optimizer = self.plan.build_optimizer(self.model)
         loader = self.plan.build_loader(data, self.training.batch_size, True)
         self.model.train()
+        outline: Json = {"samples": len(data)}
         total: float | Tensor = 0.0
         seen = steps = 0
-        for steps, (epoch, batch) in enumerate(self._batches(loader), 1):
-            loss = self._step(optimizer, devices.move(batch, self.device), corrections)
-            seen += (size := samples_in(batch))
-            total += loss.double() * size
-            if self.training.log_every and steps % self.training.log_every == 0:
-                report({"epoch": epoch, "step": steps, "loss": float(loss)})
+        with ExitStack() as stack:
+            private = None
+            if (dp := self.training.dp_args) and dp["type"] == "local":
+                sgd = _private_sgd()
+                loader = sgd.PoissonBatches(loader, data)
+                private = stack.enter_context(
+                    sgd.private_gradients(self.model, optimizer, loader, dp["sigma"], dp["clip"])
+                )
+                planned = self._planned_steps(len(loader))
+                outline |= {"sigma": dp["sigma"], "batches": len(loader), "steps": planned}
+            report({"outline": outline})
+            for steps, (epoch, batch) in enumerate(self._batches(loader), 1):
+                loss = self._step(optimizer, batch, corrections, private)
+                seen += (size := 0 if batch is None else samples_in(batch))
+                total += loss.double() * size
+                if self.training.log_every and steps % self.training.log_every == 0:
+                    report({"progress": {"epoch": epoch, "step": steps, "loss": float(loss)}})
+        if private is not None:
+            outline["steps"] = steps
+        elif steps:
+            outline["samples"] = min(seen, len(data))
         return {
+            "outline": outline,
             "samples": len(data),
             "steps": steps,
             "loss": float(total) / seen if seen else None,
@@ -135,14 +167,26 @@ class _Task:
             "cpu_s": time.process_time() - began[1],
         }
 
-    def _step(self, optimizer: Optimizer, batch: Any, corrections: Corrections) -> Tensor:
-        losses = []
+    def _step(
+        self,
+        optimizer: Optimizer,
+        batch: Any,
+        corrections: Corrections,
+        private: "PrivateGradients | None",
+    ) -> Tensor:
+        losses: list[Tensor] = []
 
         def closure() -> Any:
+            if private is not None and losses:
+                raise Refusal(text="for DP-SGD, the optimizer must take one gradient in a step")
             self.model.zero_grad()
-            loss = self.plan.loss(self.model, batch)
-            loss.backward()
+            loss = torch.zeros(())
+            if batch is not None:
+                loss = self.plan.loss(self.model, devices.move(batch, self.device))
+                loss.backward()
             losses.append(loss.detach().reshape(()))
+            if private is not None:
+                private.make(empty=batch is None)
             corrections.apply(optimizer)
             return loss
 
@@ -151,14 +195,19 @@ class _Task:
             raise Refusal(text="the plan's optimizer does not call the closure that it is given")
         return losses[0]
 
+    def _planned_steps(self, batches: int) -> int:
+        how = self.training
+        in_epoch = min(batches, how.max_batches or batches)
+        return how.epochs * in_epoch if how.steps is None else how.steps
+
     def _batches(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         how = self.training
 
         def epochs() -> Iterator[tuple[int, Any]]:
             for epoch in range(1, 1 + (how.epochs if how.steps is None else how.steps)):
-                batches = iter(itertools.islice(loader, how.max_batches))
-                if (first := next(batches, None)) is None:
+                batches = itertools.islice(loader, how.max_batches)
+                if not (first := list(itertools.islice(batches, 1))):
                     raise Refusal(text="the plan's loader gives no batch")
-                yield from ((epoch, batch) for batch in itertools.chain([first], batches))
+                yield from ((epoch, batch) for batch in itertools.chain(first, batches))
 
         return itertools.islice(epochs(), how.steps)

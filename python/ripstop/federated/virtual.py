@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ class VirtualNodes:
 
     data: Mapping[str, Share]
     workers: int
+    folder: Path
+    """For the privacy that they spend."""
 
     def exchange(
         self, spool: _core.Spool, head: Json, parts: Files, hear: Callable[[Json], object]
@@ -56,11 +59,17 @@ class VirtualNodes:
             return {"replies": {}, "error": cause}, {}
         updates: Files = {}
         for node, reply in replies.items():
-            if head["trains"] and "error" not in reply:
-                updates[node] = spool.adopt(orders[node]["files"]["update"])
-                if fault := _core.fault_in(updates[node], parts["model"]):
-                    replies[node] = {"error": _core.rejection(fault)}
-                    del updates[node]
+            if "error" in reply:
+                continue
+            update = spool.adopt(orders[node]["files"]["update"]) if head["trains"] else None
+            if update and (fault := _core.fault_in(update, parts["model"])):
+                replies[node] = {"error": _core.rejection(fault)}
+                continue
+            replies[node], update = _core.clear(
+                self.folder, node, head, reply, update, parts["model"], spool
+            )
+            if update:
+                updates[node] = update
         failed = sum("error" in reply for reply in replies.values())
         if len(replies) - failed < head["least"]:
             error = _core.shortfall(head["least"], len(replies), failed)

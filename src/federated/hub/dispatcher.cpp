@@ -144,10 +144,13 @@ void Dispatcher::from_node(ConnectionId connection, const std::string& node,
   const std::string type = message.type();
   if (type == "hello") return welcome(connection, node, object_of(message.at("tasks")));
   if (type == "answer") return polls_.take_answer(node, message);
-  if (type != "result" && type != "progress")
+  if (type != "result" && type != "progress" && type != "secure") {
     throw FormatError("a node cannot send such a message");
+  }
   Experiment* experiment = concerned(experiments_, message);
-  if (experiment == nullptr || !experiment->round->awaits(node)) return;
+  if (experiment == nullptr) return;
+  if (type == "secure") return experiment->round->take_answer(node, message);
+  if (!experiment->round->awaits(node)) return;
   if (type == "result") return experiment->round->take_result(node, message);
   if (!experiment->researcher || !is_modest(message.head, kMostReplyBytes)) return;
   Message progress{message.head};
@@ -158,7 +161,8 @@ void Dispatcher::from_node(ConnectionId connection, const std::string& node,
 void Dispatcher::welcome(ConnectionId connection, const std::string& node,
                          const json::object& held) {
   const std::optional<ConnectionId> earlier = floor_.presence(node).connection;
-  floor_.nodes[node] = {connection};
+  floor_.nodes[node] = {.connection = connection,
+                        .fingerprint = members_.at(connection).fingerprint};
   if (!earlier) floor_.effects.emplace_back(Say{fmt::format("node {} is online", node)});
   if (earlier && earlier != connection) {  // The node has noticed its loss before the hub has.
     members_.erase(*earlier);

@@ -10,6 +10,7 @@
 
 #include "federated/message.h"
 #include "federated/method.h"
+#include "federated/secure/collector.h"
 
 namespace ripstop::federated {
 
@@ -33,6 +34,7 @@ struct Check {
 struct Reduce {
   std::uint64_t round = 0;
   Aggregation aggregation;
+  std::optional<Opening> opening;  ///< In place of its updates, if they are masked.
 };
 
 /// The connection is already forgotten.
@@ -55,6 +57,7 @@ struct Presence {
   std::optional<ConnectionId> connection;
   Millis since{0};  ///< When it was last lost. Never seen counts as lost when the hub started.
   bool revoked = false;
+  std::string fingerprint;
 };
 
 struct Floor {

@@ -13,7 +13,7 @@
 #include "base/overloaded.h"
 #include "cluster/control.h"
 #include "federated/aggregation.h"
-#include "federated/hub/chores.h"
+#include "federated/chores.h"
 #include "federated/hub/dispatcher.h"
 #include "federated/link.h"
 #include "federated/registry.h"
@@ -196,7 +196,8 @@ class HubServer::Impl {
       Files parts;
       std::string failure;
       try {
-        parts = aggregate(reduce.aggregation, spool_, stop);
+        parts = reduce.opening ? aggregate_masked(reduce.aggregation, *reduce.opening, spool_, stop)
+                               : aggregate(reduce.aggregation, spool_, stop);
       } catch (const std::exception& error) {
         failure = fmt::format("the hub could not aggregate: {}", error.what());
       }

@@ -1,9 +1,12 @@
 #include "federated/node/service.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <csignal>
 #include <limits>
 #include <list>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -11,8 +14,12 @@
 
 #include "base/hash.h"
 #include "cluster/control.h"
+#include "federated/chores.h"
+#include "federated/method.h"
+#include "federated/node/clearance.h"
 #include "federated/node/plan_host.h"
 #include "federated/node/site.h"
+#include "federated/secure/participant.h"
 #include "federated/uplink.h"
 #include "report/events.h"
 #include "ripstop/errors.h"
@@ -28,16 +35,29 @@ constexpr std::size_t kMostUnsentProgress = 16;
 constexpr std::string_view kOwnFault = "the node has a fault of its own. Its log has the cause";
 
 struct NodeTask {
+  enum class Stage : std::uint8_t { kWaiting, kRunning, kClearing, kDone };
+
   Message order;
   std::string experiment;
   std::string ticket;
+  std::uint64_t serial = 0;
   /// The hub has asked for it over this connection. If not, it may be of no use to anyone.
   bool wanted = true;
-  bool running = false;
+  Stage stage = Stage::kWaiting;
   std::filesystem::path update;
   json::object audited;
-  std::optional<Message> result;
+  std::optional<Clearance> clearance;
+  Message result;
+  std::shared_ptr<Participant> participant;  ///< Only the chores' thread uses it.
 };
+using Stage = NodeTask::Stage;
+
+/// All that the nodes of a secure sum must have been given alike.
+std::string digest_of(const Message& order) {
+  const Mapping model(open_blob(*order.files.at(kModelPart), O_RDONLY), Mapping::Access::kRead);
+  return sha256(bytes_of(to_text(json::array{order.at("experiment"), order.at("ticket"),
+                                             order.at("work"), sha256(model.bytes())})));
+}
 
 Fd claim_node(const Profile& profile, const std::string& name) {
   if (Fd lock = try_lock_run_folder(profile.folder())) return lock;
@@ -62,7 +82,8 @@ class NodeService {
                 {.opened = [this] { opened(); },
                  .allowance = [this](const Message& head) { return allowance(head); },
                  .received = [this](Message message) { receive(std::move(message)); },
-                 .closed = [this](const WebSocket::Closure& closure) { closed(closure); }}) {}
+                 .closed = [this](const WebSocket::Closure& closure) { closed(closure); }}),
+        chores_(loop_) {}
 
   void run() {
     loop_.run();
@@ -99,6 +120,8 @@ class NodeService {
           {{{"type", "answer"}, {"poll", message.at("poll")}, {"answer", answer(message)}}});
     } else if (type == "task") {
       take(std::move(message));
+    } else if (type == "secure") {
+      take_part(message);
     } else if (type == "release") {
       drop_if([experiment = message.text("experiment"),
                ticket = message.text("ticket")](const NodeTask& task) {
@@ -123,18 +146,48 @@ class NodeService {
     return verdict == json::object{{"yes", true}} ? std::numeric_limits<std::uint64_t>::max() : 0;
   }
 
-  /// Only the words of a UsageError may leave the node. Others can name a path.
   json::object guarded(const std::function<json::object()>& action) const {
     try {
       return action();
-    } catch (const UsageError& error) {
-      return {{"error", error.what()}};
-    } catch (const FormatError& error) {
-      return {{"error", fmt::format("the request is malformed: {}", error.what())}};
-    } catch (const Error& error) {
-      options_.say(error.what());
-      return {{"error", kOwnFault}};
+    } catch (const Error&) {
+      return {{"error", words_for(std::current_exception())}};
     }
+  }
+
+  /// Only the words of a UsageError may leave the node. Others can name a path.
+  std::string words_for(const std::exception_ptr& failure) const {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const UsageError& error) {
+      return error.what();
+    } catch (const FormatError& error) {
+      return fmt::format("the request is malformed: {}", error.what());
+    } catch (const std::exception& error) {
+      options_.say(error.what());
+      return std::string(kOwnFault);
+    }
+  }
+
+  /// Runs `work` on the chores' thread. Then, if the task is still there, runs what that returns,
+  /// or `fail` with the words for what it has thrown.
+  using Sequel = std::function<void(NodeTask&)>;
+  void aside(const NodeTask& task, std::function<Sequel(const std::stop_token&)> work,
+             std::function<void(NodeTask&, const std::string&)> fail) {
+    chores_.add([this, serial = task.serial, work = std::move(work),
+                 fail = std::move(fail)](const std::stop_token& stop) -> Chores::Sequel {
+      Sequel sequel;
+      try {
+        sequel = work(stop);
+      } catch (const std::exception&) {
+        sequel = [this, fail, failure = std::current_exception()](NodeTask& failed) {
+          fail(failed, words_for(failure));
+        };
+      }
+      return [this, serial, sequel] {
+        const auto held = std::ranges::find(tasks_, serial, &NodeTask::serial);
+        if (held != tasks_.end()) sequel(*held);
+      };
+    });
   }
 
   json::object answer(const Message& message) const {
@@ -171,18 +224,21 @@ class NodeService {
     });
     if (const auto held = std::ranges::find(tasks_, experiment, &NodeTask::experiment);
         held != tasks_.end()) {
-      if (!std::exchange(held->wanted, true) && held->result) uplink_.send(*held->result);
+      if (!std::exchange(held->wanted, true) && held->stage == Stage::kDone) {
+        uplink_.send(held->result);
+      }
     } else if (order.files.empty() && order.trouble.empty()) {
       hello();  // The hub counts on a task that has been dropped since the last one.
     } else {
-      tasks_.push_back({std::move(order), experiment, ticket});
+      tasks_.push_back({std::move(order), experiment, ticket, ++taken_});
     }
   }
 
   void drop_if(const std::function<bool(const NodeTask&)>& condition) {
     for (NodeTask& task : tasks_) {
-      if (!task.running || !condition(task)) continue;
-      host_.end();
+      const bool is_at_work = task.stage == Stage::kRunning || task.stage == Stage::kClearing;
+      if (!is_at_work || !condition(task)) continue;
+      if (task.stage == Stage::kRunning) host_.end();
       task.wanted = false;
       finish(task, {{"error", "the round went on without it"}});
     }
@@ -190,16 +246,16 @@ class NodeService {
   }
 
   NodeTask* running() {
-    const auto found = std::ranges::find(tasks_, true, &NodeTask::running);
+    const auto found = std::ranges::find(tasks_, Stage::kRunning, &NodeTask::stage);
     return found == tasks_.end() ? nullptr : &*found;
   }
 
   void go_on() {
     const auto waits = [](const NodeTask& task) {
-      return task.wanted && !task.running && !task.result;
+      return task.wanted && task.stage == Stage::kWaiting;
     };
     if (std::ranges::any_of(tasks_, waits)) {
-      drop_if([](const NodeTask& task) { return task.running && !task.wanted; });
+      drop_if([](const NodeTask& task) { return task.stage == Stage::kRunning && !task.wanted; });
     }
     for (NodeTask& task : tasks_) {
       if (running() != nullptr || !waits(task)) continue;
@@ -230,8 +286,11 @@ class NodeService {
     if (chosen == data.end()) throw UsageError("it no longer has that data set");
     task.audited["data"] = member(*chosen, "name");
     task.audited["data_id"] = member(*chosen, "id");
+    task.audited["secagg"] = order.head.contains("secure_nodes");
+    task.clearance.emplace(site_.policy(), site_.ledger(), Site::account_of(*chosen), order.head);
     check_approval(order, source, hash);
     if (!order.trouble.empty()) throw UsageError("the model " + order.trouble);
+    if (!order.files.contains(kModelPart)) throw FormatError("it has no model");
 
     json::object fields = task.audited;
     fields["settings"] = string_of(member(work, "settings")).substr(0, kMostAuditedBytes);
@@ -244,7 +303,7 @@ class NodeService {
                        {"trains", order.at("trains")},
                        {"data", *chosen},
                        {"files", files}});
-    task.running = true;
+    task.stage = Stage::kRunning;
     return {};
   }
 
@@ -265,11 +324,77 @@ class NodeService {
       host_.end();
       crashed(fmt::format("has reported over {} bytes. Give fewer metrics", kMostReplyBytes));
     } else if (const json::value* reply = frame.if_contains("reply")) {
-      finish(*task, object_of(*reply));
+      if (object_of(*reply).contains("error")) {
+        finish(*task, object_of(*reply));
+      } else {
+        clear(*task, object_of(*reply));
+      }
       go_on();
-    } else if (task->wanted && uplink_.backlog() < kMostUnsentProgress) {
+    } else if (const json::value* outline = frame.if_contains("outline")) {
+      admit(*task, object_of(*outline));
+    } else if (task->wanted && task->clearance->tells_losses() &&
+               uplink_.backlog() < kMostUnsentProgress) {
       uplink_.send(about(*task, "progress", member(frame, "progress")));
     }
+  }
+
+  /// Spares the work that could not be cleared afterwards.
+  void admit(NodeTask& task, const json::object& outline) {
+    const json::object refusal = guarded([&] {
+      task.clearance->admit(outline);
+      return json::object();
+    });
+    if (refusal.empty()) return;
+    host_.end();
+    task.stage = Stage::kWaiting;
+    finish(task, refusal);
+    go_on();
+  }
+
+  void clear(NodeTask& task, const json::object& reply) {
+    task.stage = Stage::kClearing;
+    const auto work = [this, reply, order = task.order, path = task.update,
+                       clearance = *task.clearance](const std::stop_token& stop) -> Sequel {
+      const Blob update = bool_of(order.at("trains")) ? Spool::adopt(path) : nullptr;
+      const auto cleared = clearance.clear(reply, update, order.files.at(kModelPart), spool_, stop);
+      std::shared_ptr<Participant> participant;
+      if (const Policy& policy = clearance.policy(); cleared.summand) {
+        participant = std::make_shared<Participant>(
+            profile_.identity(),
+            Participant::Conditions{digest_of(order), policy.min_group, policy.peers},
+            *cleared.summand);
+      }
+      return [this, cleared, participant](NodeTask& done) {
+        done.update.clear();  // Its Blob has it now.
+        if (finish(done, cleared.reply, cleared.update)) done.participant = participant;
+      };
+    };
+    aside(task, work, [this](NodeTask& failed, const std::string& words) {
+      finish(failed, {{"error", words}});
+    });
+  }
+
+  void take_part(const Message& request) {
+    const auto task = std::ranges::find(tasks_, request.text("experiment"), &NodeTask::experiment);
+    // The hub counts on a task that has been dropped since the last hello.
+    if (task == tasks_.end() || task->ticket != request.text("ticket")) return hello();
+    task->wanted = true;
+    const auto refuse = [this, head = request.head](NodeTask&, const std::string& words) {
+      Message answer{head};
+      answer.head.erase("content");
+      answer.head["error"] = words;
+      uplink_.send(std::move(answer));
+    };
+    if (!task->participant) return refuse(*task, "it has no update for a secure sum");
+    const auto work = [this, request, own = task->participant](const std::stop_token& stop) {
+      return [this, answer = own->answer(request, spool_, stop)](NodeTask& asked) {
+        if (const std::string_view error = text_at(answer.head, "error"); !error.empty()) {
+          record(asked, "refuse", {{"error", error}});
+        }
+        uplink_.send(answer);
+      };
+    };
+    aside(*task, work, refuse);
   }
 
   void crashed(const std::string& how) {
@@ -284,30 +409,35 @@ class NodeService {
              {"reply", reply}}};
   }
 
-  void finish(NodeTask& task, json::object reply) {
-    Files files;
-    const bool ran = std::exchange(task.running, false);
-    reply = guarded([&] {
+  /// In the audit log and the output. Returns `reply`, or an error if it cannot.
+  json::object record(const NodeTask& task, std::string_view event, const json::object& reply) {
+    json::object recorded = guarded([&] {
       json::object fields = task.audited;
-      const json::value* error = reply.if_contains("error");
-      if (error != nullptr) fields["message"] = *error;
-      site_.audit(error == nullptr ? "done" : (ran ? "fail" : "refuse"), fields);
-      if (error == nullptr && bool_of(task.order.at("trains"))) {
-        files["update"] = Spool::adopt(task.update);
-      }
+      if (reply.contains("error")) fields["message"] = reply.at("error");
+      if (reply.contains("epsilon")) fields["epsilon"] = reply.at("epsilon");
+      site_.audit(event, fields);
       return reply;
     });
-    std::error_code ignored;
-    if (files.empty()) std::filesystem::remove(task.update, ignored);
     options_.say(fmt::format(
         "{}, {} {}: {}", task.experiment,
         text_at(task.audited, "task") == "evaluate" ? "evaluation after round" : "round",
         number_at(task.audited, "round"),
-        reply.contains("error") ? text_at(reply, "error") : "done"));
+        recorded.contains("error") ? text_at(recorded, "error") : "done"));
+    return recorded;
+  }
+
+  /// Returns whether it has succeeded.
+  bool finish(NodeTask& task, json::object reply, const Blob& update = nullptr) {
+    const bool ran = std::exchange(task.stage, Stage::kDone) != Stage::kWaiting;
+    reply = record(task, !reply.contains("error") ? "done" : (ran ? "fail" : "refuse"), reply);
+    const bool succeeded = !reply.contains("error");
+    std::error_code ignored;
+    std::filesystem::remove(task.update, ignored);
     task.order.files.clear();
     task.result = about(task, "result", reply);
-    task.result->files = std::move(files);
-    if (task.wanted) uplink_.send(*task.result);
+    if (succeeded && update) task.result.files["update"] = update;
+    if (task.wanted) uplink_.send(task.result);
+    return succeeded;
   }
 
   const NodeOptions& options_;
@@ -323,6 +453,8 @@ class NodeService {
   EventLoop::Watch idle_;
   std::string complaint_;
   std::optional<std::string> refusal_;
+  std::uint64_t taken_ = 0;
+  Chores chores_;  // Last, since its thread uses the others.
 };
 
 }  // namespace

@@ -43,7 +43,8 @@ json::object& plan_at(json::object& plans, const std::string& typed) {
 Site::Site(const std::filesystem::path& folder)
     : folder_(folder),
       data_(folder / "data.json", "node-data"),
-      plans_(folder / "plans.json", "node-plans") {}
+      plans_(folder / "plans.json", "node-plans"),
+      policy_(folder / "policy.json", "node-policy") {}
 
 json::object Site::add_data(json::object entry) const {
   const std::string name = string_of(member(entry, "name"));
@@ -84,6 +85,7 @@ json::array Site::data() const {
 
 json::array Site::search(const json::array& tags) const {
   json::array found;
+  const bool tells_shapes = policy().statistics;
   for (const json::value& entry : data()) {
     const json::array& own = array_of(member(entry, "tags"));
     const auto has = [&](const json::value& tag) { return std::ranges::count(own, tag) > 0; };
@@ -92,6 +94,7 @@ json::array Site::search(const json::array& tags) const {
     for (const std::string_view key : {"id", "name", "kind", "tags", "description", "shape"}) {
       shown[key] = member(entry, key);
     }
+    if (!tells_shapes) shown["shape"].emplace_array();
   }
   return found;
 }
@@ -163,6 +166,44 @@ void Site::decide(const std::string& hash, bool approved) const {
     plan["state"] = approved ? "approved" : "rejected";
     audit(approved ? "approve" : "reject", {{"plan", plan["hash"]}});
   });
+}
+
+Policy Site::policy() const {
+  try {
+    return Policy::from(policy_.read());
+  } catch (const StorageError&) {
+    throw;
+  } catch (const Error& error) {
+    throw StorageError(
+        fmt::format("{} is damaged: {}", (folder_ / "policy.json").string(), error.what()));
+  }
+}
+
+void Site::change_policy(const json::object& changes) const {
+  policy_.change([&](json::object& rules) {
+    for (const auto& item : changes) rules[item.key()] = item.value();
+    rules = Policy::from(rules).described();
+    audit("policy", {{"message", to_text(changes)}});
+  });
+}
+
+std::string Site::account_of(const json::value& entry) {
+  const std::filesystem::path path = string_of(member(entry, "path"));
+  std::error_code error;
+  const std::filesystem::path real = std::filesystem::weakly_canonical(path, error);
+  return error ? path : real;
+}
+
+json::array Site::spending() const {
+  json::array all;
+  const double delta = policy().delta;
+  for (const json::value& entry : data()) {
+    const PrivacyLedger::Account account = ledger().account(account_of(entry));
+    all.emplace_back(json::object{{"name", member(entry, "name")},
+                                  {"epsilon", account.spent.epsilon(delta)},
+                                  {"exposed", account.exposed}});
+  }
+  return all;
 }
 
 void Site::audit(std::string_view event, const json::object& fields) const {

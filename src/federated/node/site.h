@@ -7,13 +7,15 @@
 #include <string_view>
 #include <vector>
 
+#include "federated/node/policy.h"
+#include "federated/privacy/ledger.h"
 #include "federated/records.h"
 
 namespace ripstop::federated {
 
-/// What a node's owner decides, and the record of what came of it: data sets, plans and the audit
-/// log. A running node and its owner's commands use it at the same time. Methods throw UsageError
-/// or StorageError.
+/// What a node's owner decides, and the record of what came of it: data sets, plans, the policy,
+/// spent privacy and the audit log. A running node and its owner's commands use it at the same
+/// time. Methods throw UsageError or StorageError.
 class Site {
  public:
   static constexpr std::size_t kMostPlanBytes = std::size_t{1} << 20;
@@ -43,6 +45,15 @@ class Site {
   /// Only a plan that has been viewed can be approved.
   void decide(const std::string& hash, bool approved) const;
 
+  [[nodiscard]] Policy policy() const;
+  /// Sets the rules that `changes` has.
+  void change_policy(const json::object& changes) const;
+  [[nodiscard]] PrivacyLedger ledger() const { return PrivacyLedger(folder_); }
+  /// Of an entry of `data`: where its files really lie, so that adding them again resets nothing.
+  [[nodiscard]] static std::string account_of(const json::value& entry);
+  /// Each data set's `name`, its `epsilon` at the policy's delta, and whether it is `exposed`.
+  [[nodiscard]] json::array spending() const;
+
   /// Returns when the line is on disk.
   void audit(std::string_view event, const json::object& fields) const;
 
@@ -52,6 +63,7 @@ class Site {
   std::filesystem::path folder_;
   Record data_;
   Record plans_;
+  Record policy_;
 };
 
 }  // namespace ripstop::federated

@@ -13,8 +13,9 @@ from ripstop import federated
 LEARNING_RATE = 0.125
 
 
-def small_model():
-    return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.25), nn.Linear(8, 2))
+def small_model(width=8):
+    layers = nn.Linear(3, width), nn.BatchNorm1d(width), nn.Dropout(0.25), nn.Linear(width, 2)
+    return nn.Sequential(*layers)
 
 
 def wait_for(path):
@@ -26,7 +27,7 @@ class Small(federated.Plan):
     """`args["faults"]` has a word by node. `args["gate"]` is a folder for signs to the test."""
 
     def build_model(self):
-        model = small_model()
+        model = small_model(self.args.get("width", 8))
         model.register_buffer("ballast", torch.zeros(self.args.get("ballast", 1)))
         return model
 
@@ -45,6 +46,8 @@ class Small(federated.Plan):
         match self.args.get("faults", {}).get(self.node):
             case "nan":
                 model[0].bias.data[1] = torch.nan
+            case "huge":
+                model.ballast += 1e10
             case "name":
                 model.extra = nn.Linear(1, 1)
             case "shape":

@@ -9,7 +9,7 @@ import torch
 
 from ripstop.compat.fedbiomed.common import metrics
 from ripstop.errors import UsageError, real_number, whole_number
-from ripstop.federated.plan import Training
+from ripstop.federated.plan import Training, checked_dp_args
 
 DEFAULTS_3: Mapping[str, Any] = {
     "epochs": 2,
@@ -19,6 +19,7 @@ DEFAULTS_3: Mapping[str, Any] = {
     "batch_maxnum": 0,
     "dry_run": False,
     "use_gpu": None,
+    "dp_args": None,
 }
 DEFAULTS_6: Mapping[str, Any] = {
     "optimizer_args": {},
@@ -64,8 +65,6 @@ def refusal_of_loader_args(given: Mapping[str, Any]) -> str | None:
 def completed(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """With the defaults, and as plain values."""
     given = dict(given or {})
-    if given.get("dp_args") is not None:
-        raise UsageError("Ripstop has no differential privacy yet, so it refuses dp_args.")
     for name in given.keys() - defaults.keys():
         near = (
             [f"{_MOVED[name]}[{name!r}]"]
@@ -96,6 +95,7 @@ def completed(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> d
         args["test_metric"] = metrics.checked(args["test_metric"], args["test_metric_args"])
     if args.get("fedprox_mu") is not None:
         args["fedprox_mu"] = real_number("fedprox_mu", args["fedprox_mu"], 0)
+    args["dp_args"] = checked_dp_args(args["dp_args"])
     return args
 
 
@@ -121,6 +121,7 @@ def training_for(args: Mapping[str, Any], model_args: Mapping[str, Any]) -> Trai
         use_gpu=model_args.get("use_gpu", False) if args["use_gpu"] is None else args["use_gpu"],
         share_buffers=args.get("share_persistent_buffers", True),
         log_every=args["log_interval"] or 0,
+        dp_args=args["dp_args"],
     )
 
 

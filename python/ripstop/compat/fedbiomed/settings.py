@@ -11,6 +11,7 @@ from ripstop.compat.fedbiomed.researcher.aggregators import Aggregator, FedAvera
 from ripstop.compat.fedbiomed.researcher.datasets import FederatedDataSet
 from ripstop.compat.fedbiomed.researcher.environ import environ
 from ripstop.compat.fedbiomed.researcher.requests import described
+from ripstop.compat.fedbiomed.researcher.secagg import SecureAggregation
 from ripstop.compat.fedbiomed.researcher.strategies import DefaultStrategy, Strategy
 from ripstop.errors import UsageError, whole_number
 from ripstop.federated.hub import Hub, listed
@@ -164,9 +165,13 @@ class Settings(ABC):
         self._tensorboard = bool(tensorboard)
         return self._tensorboard
 
-    def set_secagg(self, secagg: Any) -> None:
-        if getattr(secagg, "active", secagg):
-            raise UsageError("Ripstop has no secure aggregation yet, so it refuses secagg.")
+    @property
+    def secagg(self) -> SecureAggregation:
+        return self._secagg
+
+    def set_secagg(self, secagg: bool | SecureAggregation) -> SecureAggregation:
+        self._secagg = SecureAggregation._of(secagg)
+        return self._secagg
 
     def experimentation_folder(self) -> str:
         return self._folder.name

@@ -1,5 +1,6 @@
 """Between Ripstop's aggregators and replies, and Fed-BioMed's."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,11 @@ def translated(raw: Mapping[str, Any], data: Mapping[str, str]) -> Replies:
             "node_id": node,
             "dataset_id": data[node],
             "sample_size": reply.samples,
+            **(
+                {}
+                if math.isnan(reply.epsilon)
+                else {"epsilon": reply.epsilon, "delta": reply.delta}
+            ),
             "timing": {
                 "rtime_training": reply.training_s,
                 "ptime_training": reply.cpu_s,

@@ -17,6 +17,7 @@ from ripstop.compat.fedbiomed.common.optimizers import Optimizer
 from ripstop.compat.fedbiomed.plan_holder import PlanHolder
 from ripstop.compat.fedbiomed.researcher.aggregators import FedAverage, Scaffold
 from ripstop.compat.fedbiomed.researcher.environ import environ
+from ripstop.compat.fedbiomed.researcher.secagg import SecureAggregation
 from ripstop.compat.fedbiomed.researcher.strategies import DefaultStrategy
 from ripstop.compat.fedbiomed.settings import folder_for
 from ripstop.compat.fedbiomed.translation import Replies, Translation, translated
@@ -81,6 +82,7 @@ class Workflow(PlanHolder):
             "tensorboard": self._tensorboard,
             "history": self._history,
             "save_breakpoints": self._save_breakpoints,
+            "secagg": vars(self._secagg),
             "step": self._agg_optimizer and vars(self._agg_optimizer._step),
         }
         breakpoints.save(self._folder, self._round, state, self._aggregator, self._strategy)
@@ -98,7 +100,8 @@ class Workflow(PlanHolder):
         if state["generation"] != cls._VERSION:
             raise UsageError(f"{saved.path} needs the Experiment of version {state['generation']}.")
         given = {key: state[key] for key in ("tags", "nodes", "training_data", "save_breakpoints")}
-        self = cls(**given, experimentation_folder=saved.continued_in().name, secagg=False)
+        secagg = SecureAggregation(**state["secagg"])
+        self = cls(**given, experimentation_folder=saved.continued_in().name, secagg=secagg)
         self._set_up(saved.aggregator, saved.strategy, state["round_limit"], state["tensorboard"])
         self._model_args, self._history = state["model_args"], state["history"]
         self.set_training_args(state["training_args"])
@@ -121,6 +124,7 @@ class Workflow(PlanHolder):
             "Nodes": self._fds and self._fds.node_ids(),
             "Aggregator": type(self._aggregator).__name__,
             "Strategy": type(self._strategy).__name__,
+            "Secure aggregation": self._secagg.active,
             "Plan": self._code and self._code.name,
             "Model arguments": self._model_args,
             "Training arguments": self._training_args,
@@ -181,7 +185,8 @@ class Workflow(PlanHolder):
         if not (data := {node: self._fds._entry(node)["dataset_id"] for node in sampled}):
             raise UsageError("the strategy has chosen no node.")
         getattr(self._strategy, "_sampling_node_history", {}).setdefault(self._round, list(data))
-        return Call(data, all_nodes, 1 if self._refines() else len(data))
+        least = self._secagg.min_nodes if self._secagg.active else None
+        return Call(data, all_nodes, 1 if self._refines() else least and min(least, len(data)))
 
     def _refines(self) -> bool:
         """Whether the user decides what a failed node means."""
@@ -203,9 +208,22 @@ class Workflow(PlanHolder):
                 )
             scaffold = federated.Scaffold(lr=self._aggregator.server_lr)._method()
             method, by_user = replace(scaffold, proximal=method.proximal), False
+        secagg = SecureAggregation._of(self._secagg)
+        if secagg.active and (by_user or method.controlled):
+            raise UsageError(
+                "Scaffold, and a refine or aggregate of your own, need each node's update, and "
+                "secagg shows only their sum. Use FedAverage; SecureAggregation(min_nodes=N) goes "
+                "on without failed nodes."
+            )
+        if secagg.active and secagg.clipping_range is not None:
+            say("warning: clipping_range has no effect, since Ripstop never clips a weight.")
         aggregator = Translation(method, self._take_updates if by_user else None)
         training = arguments.training_for(given, self._model_args)
-        return replace(self._bare_recipe(), training=training, aggregator=aggregator)
+        recipe = replace(
+            self._bare_recipe(), training=training, aggregator=aggregator, secagg=secagg.active
+        )
+        recipe.check()
+        return recipe
 
     def _take_updates(
         self, model: dict[str, Tensor], updates: Sequence[Update], raw: Mapping[str, Any]
