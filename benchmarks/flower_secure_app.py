@@ -50,7 +50,7 @@ def serve(grid: Any, context: Context) -> None:
             evaluate_fn=take_turn,
         )
         # Its default ranges would clip and blur these weights. They do not bear on its speed.
-        secure = SecAggPlusWorkflow(nodes, nodes - 1, max_weight=nodes, clipping_range=32)
+        secure = SecAggPlusWorkflow(nodes, nodes - 1, max_weight=3.0, clipping_range=32.0)
         DefaultWorkflow(secure)(grid, LegacyContext(context, ServerConfig(1000), strategy))
 
 

@@ -2,7 +2,6 @@
 #include <nanobind/stl/chrono.h>
 
 #include "federated/hub/server.h"
-#include "federated/node/clearance.h"
 #include "federated/node/gpu_policy.h"
 #include "federated/node/service.h"
 #include "federated/node/site.h"
@@ -130,16 +129,6 @@ void bind_privacy(nb::module_& module) {
         federated::add_noise({reinterpret_cast<double*>(address), count}, deviation);
       },
       WithoutGil());
-  module.def(
-      "clear",
-      [](const Path& folder, const std::string& data, const json::object& task,
-         const json::object& reply, const federated::Blob& update, const federated::Blob& model,
-         const federated::Spool& spool) {
-        const federated::Clearance clearance({}, federated::PrivacyLedger(folder), data, task);
-        auto cleared = clearance.clear(reply, update, model, spool);
-        return std::pair(std::move(cleared.reply), std::move(cleared.update));
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 void bind_table(nb::module_& module) {

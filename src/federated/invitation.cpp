@@ -27,6 +27,9 @@ Invitation Invitation::parse(std::string_view text) {
   std::erase_if(word, [](char c) {
     return c <= ' ' || c > '~' || std::string_view("\"'`<>").find(c) != std::string_view::npos;
   });
+  if (word.starts_with("ripstop") && word.find(':') < 12 && !word.starts_with(kInvitationPrefix)) {
+    throw UsageError("that invitation is from a newer release. Upgrade Ripstop.");
+  }
   try {
     if (!word.starts_with(kInvitationPrefix)) throw FormatError("its beginning is missing");
     const json::value fields = parse_object(from_base64(word.substr(kInvitationPrefix.size())));

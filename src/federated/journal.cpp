@@ -142,7 +142,8 @@ Journal::Journal(const fs::path& folder, std::uint64_t nodes, bool tensorboard)
       last_(last_round(folder_)) {
   make_directories(folder_ / "rounds");
   if (tensorboard) tensorboard_.emplace(folder_);
-  log("start", {{"version", 1}, {"pid", ::getpid()}, {"workers", nodes}, {"federated", true}});
+  log("start",
+      {{"version", kEventsVersion}, {"pid", ::getpid()}, {"workers", nodes}, {"federated", true}});
   if (last_ > 0) log("resume", {{"step", *last_}});
 }
 

@@ -59,4 +59,13 @@ const json::value& Message::at(std::string_view key) const {
   throw FormatError(fmt::format("a message lacks its \"{}\"", key));
 }
 
+json::object order_for(const Message& task, const std::filesystem::path& update) {
+  json::object files{{"update", update.string()}};
+  for (const auto& [name, blob] : task.files) files.emplace(name, blob->path.string());
+  return {{"work", task.at("work")},
+          {"own", task.at("own")},
+          {"trains", task.at("trains")},
+          {"files", std::move(files)}};
+}
+
 }  // namespace ripstop::federated

@@ -51,4 +51,7 @@ struct Message {
   [[nodiscard]] std::string type() const { return text("type"); }
 };
 
+/// What a plan's process needs of a `task`, with the place for its update.
+json::object order_for(const Message& task, const std::filesystem::path& update);
+
 }  // namespace ripstop::federated

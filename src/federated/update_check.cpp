@@ -70,6 +70,10 @@ std::optional<std::string> fault_in(const Blob& update, const Blob& model) {
   }
 }
 
+std::optional<std::string> form_fault_in(const Blob& update, const Blob& model) {
+  return wrong_form(TensorFile(update), TensorFile(model));
+}
+
 std::string rejection(const std::string& fault) {
   return "its update was rejected, because it " + fault;
 }

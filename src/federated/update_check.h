@@ -18,6 +18,8 @@ inline std::uint64_t most_update_bytes(const File& model) {
 /// What is wrong with `update`, as in "has NaN in fc.weight". An infinity is allowed only where the
 /// model has the same, as in a mask. Throws StorageError.
 std::optional<std::string> fault_in(const Blob& update, const Blob& model);
+/// The same for its names, types and shapes alone. Throws FormatError too.
+std::optional<std::string> form_fault_in(const Blob& update, const Blob& model);
 
 // The words for a node whose update has that fault, and for a round that too many nodes failed.
 std::string rejection(const std::string& fault);

@@ -34,7 +34,7 @@ class SecureRound {
     for (std::size_t n = 0; n < count; ++n) connect(n);
   }
 
-  Message run(std::uint64_t least_summed = 1, std::string_view centre = "weighted mean") {
+  Message run(const json::value& least_summed = 1, std::string_view centre = "weighted mean") {
     json::object all;
     for (std::size_t n = 0; n < nodes.size(); ++n) all[std::to_string(n)] = json::object{};
     json::object head = parse_object(R"({"type": "round", "experiment": "e", "ticket": "t",
@@ -42,6 +42,7 @@ class SecureRound {
         "method": {"step": null, "controlled_nodes": 0, "parameters": []}})");
     head["method"].get_object()["centre"] = centre;
     head["nodes"] = all;
+    if (least_summed.is_null()) head["least"] = nodes.size();
     head["least_summed"] = least_summed;
     head["parts"] = json::object{{"model", model_->id}};
     hub_.receive(0, {head, {{"model", model_}}});
@@ -220,6 +221,9 @@ TEST(SecureSum, TooFewSurvivorsEndTheRound) {
   SecureRound late(10);
   lose_in(late, "reveal", 4);
   EXPECT_THAT(late.run().text("error"), HasSubstr("it needs 7, and has 6"));
+  SecureRound early(10);
+  lose_in(early, "keys", 4);
+  EXPECT_THAT(early.run(nullptr).text("error"), HasSubstr("it needs 7, and has 6"));
   SecureRound demanding(10);
   lose_in(demanding, "masked", 2);
   EXPECT_THAT(demanding.run(9).text("error"), HasSubstr("it needs 9, and has 8"));
@@ -315,12 +319,14 @@ TEST(SecureSum, AForgedOrReplayedKeyMessageEndsTheRound) {
   }
 }
 
-TEST(SecureSum, AStrangerAmongNamedPeersOrAnotherModelEndsTheRound) {
+TEST(SecureSum, ANodeStaysOutOfAGroupWithAStrangerAndAnotherModelEndsTheRound) {
   SecureRound round(4);
   for (const std::size_t n : {1, 2}) {
     round.nodes[0].conditions.peers.insert(round.nodes[n].identity.fingerprint());
   }
-  expect_nothing_unmasked(round, "the key of 3 is not among the peers");
+  const Message outcome = round.run();
+  EXPECT_EQ(SecureRound::counted_in(outcome), "123");
+  EXPECT_THAT(to_text(outcome.head), HasSubstr("the key of 3 is not among the peers"));
   SecureRound other(4);
   other.nodes[3].conditions.task = "another";
   expect_nothing_unmasked(other, "node 3 was given another plan or model");
@@ -374,6 +380,19 @@ TEST(SecureSum, AHubCannotGetBothKindsOfShare) {
   };
   EXPECT_EQ(SecureRound::counted_in(round.run()), "0123");
   EXPECT_THAT(refusals, testing::ContainsRegex("not told the same.*out of turn"));
+}
+
+TEST(SecureSum, AnUpdateGoesIntoNoSecondSumOfOtherNodes) {
+  SecureRound first(4);
+  EXPECT_EQ(SecureRound::counted_in(first.run()), "0123");
+  SecureRound second(3);
+  for (std::size_t n = 0; n < 3; ++n) {
+    second.nodes[n].identity = first.nodes[n].identity;
+    second.nodes[n].participant = first.nodes[n].participant;
+    second.disconnect(n);
+    second.connect(n);
+  }
+  expect_nothing_unmasked(second, "has already gone into a sum of other nodes");
 }
 
 TEST(SecureSum, AMedianIsRefused) {

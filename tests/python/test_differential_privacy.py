@@ -102,6 +102,17 @@ def test_the_noise_is_gaussian_and_no_seed_repeats_it(simulated, kind, deviation
     assert trial.model.seen == 0
 
 
+class Overflowing(Line):
+    def loss(self, model, batch):
+        return model(batch[0].double() * math.inf).sin().nan_to_num().mean()
+
+
+@pytest.mark.parametrize("kind", ["local", "central"])
+def test_an_overflow_shows_neither_as_an_error_nor_in_the_update(simulated, kind):
+    change, _ = simulated(private(kind), Overflowing)
+    assert change.isfinite().all() and change.all()
+
+
 def test_a_batch_has_each_sample_by_chance():
     first, second = (_core.draw_batch(100_000, 0.01) for _ in range(2))
     assert binomtest(len(first), 100_000, 0.01).pvalue > 1e-12
@@ -130,6 +141,11 @@ class FrozenNorm(Line):
         return nn.Sequential(nn.BatchNorm1d(3, affine=False), super().build_model()).double()
 
 
+class Folded(Line):
+    def loss(self, model, batch):
+        return model(batch[0].double().repeat(2, 1)).mean()
+
+
 class Sampled(Line):
     def build_loader(self, data, batch_size, training):
         return torch.utils.data.DataLoader(data, batch_size, sampler=range(3))
@@ -140,6 +156,7 @@ class Sampled(Line):
     [
         (Unused, "no gradient by sample for 1.spare.weight"),
         (FrozenNorm, "cannot handle 0, a BatchNorm1d"),
+        (Folded, "one row for each sample"),
         (Sampled, "a DataLoader without a sampler"),
     ],
 )
@@ -221,6 +238,8 @@ def test_epsilon_comes_with_a_warning_after_a_round_without_privacy(train):
         ("--require-dp", private(held_out=0.5, evaluate_after=True), "which an evaluation"),
         ("--min-samples=41", federated.Training(), "at least 41 samples"),
         ("--min-samples=10", federated.Training(steps=1, batch_size=9), "at least 10 samples"),
+        ("--min-samples=10", federated.Training(epochs=5, max_batches=1, batch_size=9), "least 10"),
+        ("--min-samples=10", private(steps=1, batch_size=8), "at least 10 samples"),
         ("--min-samples=10", federated.Training(held_out=0.2, evaluate_before=True), "at least 10"),
     ],
 )

@@ -147,7 +147,7 @@ def test_too_few_survivors_and_a_forged_key_unmask_nothing_and_keep_the_model(ho
     trial = experiment("abcd", hub=federated.Hub(patience_s=0.2))
     before = {name: tensor.clone() for name, tensor in trial.model.state_dict().items()}
     cut_off(home, "ab", "masked")
-    with pytest.raises(federated.RoundFailed, match="too few nodes are left.*needs 3, and has 2"):
+    with pytest.raises(federated.RoundFailed, match=r"too few nodes are left.*needs 3, and has 2"):
         trial.run(1)
     all_come_back(home)
 

@@ -54,16 +54,6 @@ class Site:
 def node_key(home: Path, name: str, /) -> str: ...
 def draw_batch(samples: int, rate: float, /) -> list[int]: ...
 def add_noise(address: int, count: int, deviation: float, /) -> None: ...
-def clear(
-    folder: Path,
-    data: str,
-    task: _Json,
-    reply: _Json,
-    update: File | None,
-    model: File,
-    spool: Spool,
-    /,
-) -> tuple[_Json, File | None]: ...
 def choose_device(
     offered: bool, forced: bool, number: int | None, wanted: bool, present: int, /
 ) -> tuple[str, list[str]]: ...
@@ -101,8 +91,6 @@ class Spool:
 
 def write_tensors(path: Path, snapshot: RawSnapshot, /) -> None: ...
 def fault_in(update: File, model: File, /) -> str | None: ...
-def rejection(fault: str, /) -> str: ...
-def shortfall(least: int, asked: int, failed: int, /) -> str: ...
 def aggregate(
     method: _Json,
     parts: Mapping[str, File],
@@ -140,6 +128,14 @@ def deal_shards(
 def deal_dirichlet(
     labels: Sequence[int], nodes: int, alpha: float, least: int, capped: bool, seed: int, /
 ) -> list[list[int]]: ...
+def rehearse(
+    round: _Json,
+    parts: Mapping[str, File],
+    spool: Spool,
+    folder: Path,
+    work: Callable[[_Json], _Json],
+    /,
+) -> tuple[_Json, dict[str, File]]: ...
 
 class Researcher:
     def __init__(self, home: Path, name: str, spool: Spool | None, /) -> None: ...

@@ -166,7 +166,7 @@ class Course:
         if recipe.training.dp_args:
             head["work"]["parameters"] = self._parameters
         if recipe.secagg and trains:
-            head["least_summed"] = call.min_nodes or 1
+            head["least_summed"] = call.min_nodes
         outcome, received = self._exchange(head, parts, self._progress.hear)
         if "error" in outcome:
             raise RoundFailed(what, outcome["error"], outcome["replies"])

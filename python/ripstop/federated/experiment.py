@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from ripstop import randomness, runs, values
-from ripstop._core import job_status
+from ripstop import randomness, values
+from ripstop._core import job_status, new_run_folder
 from ripstop.errors import MismatchError, UsageError, one_of, real_number, whole_number
 from ripstop.federated import _core, files
 from ripstop.federated.aggregators import Aggregator, FedAvg
@@ -108,7 +108,7 @@ class Experiment:
         self._recipe.check()
         self._keep_models = keep_models
         self.model: nn.Module = self._recipe.build()[1]
-        self.dir = Path(runs.new_run_folder(sys.argv[0]) if dir is None else dir).absolute()
+        self.dir = Path(new_run_folder(sys.argv[0]) if dir is None else dir).absolute()
         self._data: dict[str, str] = {}
         self._loaded = 0  # The round that `model` has.
         self._catch_up()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ripstop import runs
-from ripstop.errors import UsageError
+from ripstop.errors import StorageError, UsageError
 from ripstop.federated import _core, layouts, node_data
 from ripstop.federated.code import source_in
 from ripstop.federated.console import say, show_table, visible
@@ -153,6 +153,8 @@ def _audit(options: argparse.Namespace) -> None:
             entry = json.loads(line.decode(errors="replace"))
         except ValueError:
             entry = {"time": 0, "event": "a damaged line"}
+        if entry.get("version", 1) != 1:
+            raise StorageError(f"{path} has lines of version {entry['version']}. Upgrade Ripstop.")
         who, task = entry.get("researcher", "the owner"), entry.get("task")
         what = [f"{task} {entry['round']}" if task else "", entry.get("plan", "")[:16]]
         ending = [entry.get("data", ""), entry.get("message", "")]

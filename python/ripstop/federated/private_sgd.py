@@ -24,6 +24,7 @@ class PoissonBatches:
     """As many batches as `loader` has, each with every sample by chance. An empty one is None."""
 
     def __init__(self, loader: Any, data: Any) -> None:
+        self._samples = len(data)
         if not (
             isinstance(loader, DataLoader)
             and loader.dataset is data
@@ -33,7 +34,7 @@ class PoissonBatches:
             raise Refusal(text="DP-SGD draws its own batches, from a DataLoader without a sampler")
         if len(loader) == 0:
             raise Refusal(text="the plan's loader gives no batch")
-        self._loader, self._samples = loader, len(data)
+        self._loader = loader
         self.expected_size = max(1, self._samples // len(loader))
 
     def __len__(self) -> int:
@@ -62,17 +63,20 @@ class PrivateGradients:
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._clipper = clipper
 
-    def make(self, *, empty: bool) -> None:
+    def make(self, samples: int) -> None:
         """Turns what backward has left for each sample into a clipped and noisy `.grad`."""
         for parameter in self._clipper.params:
-            if empty:
+            if samples == 0:
                 parameter.grad_sample = parameter.new_zeros((0, *parameter.shape))
-            elif not isinstance(getattr(parameter, "grad_sample", None), torch.Tensor):
+            rows = getattr(parameter, "grad_sample", None)
+            if not isinstance(rows, torch.Tensor) or len(rows) != samples:
                 raise Refusal(
                     text=f"Opacus has no gradient by sample for "
                     f"{self._names.get(parameter, 'a parameter outside the model')}. Each "
-                    "parameter must be used in its own module's forward, or be frozen"
+                    "parameter must be frozen, or be used in its own module's forward on inputs "
+                    "with one row for each sample"
                 )
+            rows.nan_to_num_(0, 0, 0)  # No noise would hide where one sample has overflowed.
         self._clipper.pre_step()
         for parameter in self._clipper.params:
             parameter.grad_sample = parameter.summed_grad = None

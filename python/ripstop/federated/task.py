@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -136,7 +137,7 @@ class _Task:
         self.model.train()
         outline: Json = {"samples": len(data)}
         total: float | Tensor = 0.0
-        seen = steps = 0
+        seen, steps = Counter[int](), 0  # By epoch.
         with ExitStack() as stack:
             private = None
             if (dp := self.training.dp_args) and dp["type"] == "local":
@@ -150,19 +151,21 @@ class _Task:
             report({"outline": outline})
             for steps, (epoch, batch) in enumerate(self._batches(loader), 1):
                 loss = self._step(optimizer, batch, corrections, private)
-                seen += (size := 0 if batch is None else samples_in(batch))
+                seen[epoch] += (size := 0 if batch is None else samples_in(batch))
                 total += loss.double() * size
                 if self.training.log_every and steps % self.training.log_every == 0:
                     report({"progress": {"epoch": epoch, "step": steps, "loss": float(loss)}})
         if private is not None:
             outline["steps"] = steps
-        elif steps:
-            outline["samples"] = min(seen, len(data))
+        if steps:  # How many DP-SGD has really drawn must stay secret.
+            expected = private and steps * len(data) // outline["batches"]
+            reached = max(seen.values()) if expected is None else expected
+            outline["samples"] = min(reached, len(data))
         return {
             "outline": outline,
             "samples": len(data),
             "steps": steps,
-            "loss": float(total) / seen if seen else None,
+            "loss": float(total) / seen.total() if seen.total() else None,
             "training_s": time.perf_counter() - began[0],
             "cpu_s": time.process_time() - began[1],
         }
@@ -186,7 +189,7 @@ class _Task:
                 loss.backward()
             losses.append(loss.detach().reshape(()))
             if private is not None:
-                private.make(empty=batch is None)
+                private.make(0 if batch is None else samples_in(batch))
             corrections.apply(optimizer)
             return loss
 

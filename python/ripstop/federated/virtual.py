@@ -19,6 +19,7 @@ from ripstop.federated import _core, task
 from ripstop.federated.hub import Files, Json
 from ripstop.federated.plan import Plan
 
+_MOST_ERROR_LETTERS = 2500  # Even escaped, they fit a reply.
 _inherited: "VirtualNodes"  # Only in a forked worker.
 
 
@@ -51,33 +52,11 @@ class VirtualNodes:
     def exchange(
         self, spool: _core.Spool, head: Json, parts: Files, hear: Callable[[Json], object]
     ) -> tuple[Json, Files]:
-        orders = {node: _order(head, node, parts, spool) for node in sorted(head["nodes"])}
         try:
-            replies = self._carry_out_all(orders)
+            return _core.rehearse(head, parts, spool, self.folder, self._carry_out_all)
         except BrokenProcessPool:
             cause = "a worker has died, perhaps for lack of memory. Use fewer workers"
             return {"replies": {}, "error": cause}, {}
-        updates: Files = {}
-        for node, reply in replies.items():
-            if "error" in reply:
-                continue
-            update = spool.adopt(orders[node]["files"]["update"]) if head["trains"] else None
-            if update and (fault := _core.fault_in(update, parts["model"])):
-                replies[node] = {"error": _core.rejection(fault)}
-                continue
-            replies[node], update = _core.clear(
-                self.folder, node, head, reply, update, parts["model"], spool
-            )
-            if update:
-                updates[node] = update
-        failed = sum("error" in reply for reply in replies.values())
-        if len(replies) - failed < head["least"]:
-            error = _core.shortfall(head["least"], len(replies), failed)
-            return {"replies": replies, "error": error}, {}
-        if head["method"] is None:
-            return {"replies": replies}, updates
-        weighted = [(node, file, float(replies[node]["samples"])) for node, file in updates.items()]
-        return {"replies": replies}, _core.aggregate(head["method"], parts, weighted, spool)
 
     def _carry_out_all(self, orders: dict[str, Json]) -> dict[str, Json]:
         if self.workers == 1:
@@ -103,14 +82,7 @@ class VirtualNodes:
         try:
             return task.carry_out(order, self.data[node].load, policy, lambda _: None)
         except Exception:  # The data are the researcher's own, so nothing need be held back.
-            return {"error": traceback.format_exc().strip()}
-
-
-def _order(head: Json, node: str, parts: Files, spool: _core.Spool) -> Json:
-    named = {"model": "model", "control": "control", "own_control": f"control.{node}"}
-    paths = {name: parts[part].path for name, part in named.items() if part in parts}
-    order = {"work": head["work"], "trains": head["trains"], "own": head["nodes"][node]}
-    return order | {"files": paths | {"update": spool.new_path()}}
+            return {"error": traceback.format_exc().strip()[-_MOST_ERROR_LETTERS:]}
 
 
 def _begin_worker(nodes: VirtualNodes) -> None:

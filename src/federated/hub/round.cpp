@@ -79,7 +79,8 @@ RoundRequest RoundRequest::from(const Message& message) {
   }
   if (!request.parts.contains(kModelPart)) throw FormatError("a round has no model");
   if (const json::value* least = message.head.if_contains("least_summed")) {
-    request.least_summed = count_of(*least);
+    // By default, more than two thirds of those that must train.
+    request.least_summed = least->is_null() ? (2 * request.least / 3) + 1 : count_of(*least);
     check_summable(request);
   }
   return request;
@@ -128,7 +129,9 @@ void Round::greet(const std::string& node, bool holds) {
     send_task(node, holds);
   } else if (request_.least_summed && seats_.contains(node) &&
              seats_.at(node).state == State::kCounted) {
-    holds ? ask(node) : take_restart(node);
+    if (!holds) return take_restart(node);
+    send_task(node, true);  // Or it would drop its update in time, as one that nobody wants.
+    ask(node);
   }
 }
 

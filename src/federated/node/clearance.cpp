@@ -122,17 +122,19 @@ Clearance::Cleared Clearance::clear(json::object reply, Blob update, const Blob&
   }
 
   Cleared cleared;
-  const bool blurs = privacy_ && !privacy_->per_sample;
-  if (update && (blurs || secure_nodes_ != 0)) {  // Then the hub cannot check it.
-    if (const auto fault = fault_in(update, model)) throw UsageError(rejection(*fault));
-  }
-  if (blurs) {
+  const auto check = [](const std::optional<std::string>& fault) {
+    if (fault) throw UsageError(rejection(*fault));
+  };
+  if (privacy_ && !privacy_->per_sample) {
+    // An error about its numbers would tell of the data, without noise.
+    check(form_fault_in(update, model));
     update =
         clip_and_blur(update, model, parameters_, privacy_->clip, privacy_->sigma, spool, stop);
   }
+  if (update && (privacy_ || secure_nodes_ != 0)) check(fault_in(update, model));
   if (update && secure_nodes_ != 0) {
     cleared.summand = {update, model, count_of(reply["samples"]), secure_nodes_};
-    if (const auto fault = range_fault_in(*cleared.summand)) throw UsageError(rejection(*fault));
+    check(range_fault_in(*cleared.summand));
   } else {
     cleared.update = update;
   }

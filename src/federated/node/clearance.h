@@ -26,7 +26,8 @@ class Clearance {
   Clearance(Policy policy, PrivacyLedger ledger, std::string data, const json::object& task);
 
   [[nodiscard]] const Policy& policy() const { return policy_; }
-  [[nodiscard]] bool tells_losses() const;
+  /// One batch's loss may rest on fewer samples than the owner requires.
+  [[nodiscard]] bool tells_progress() const { return tells_losses() && policy_.min_samples <= 1; }
 
   /// Before the work. `outline` has its `samples`, and for DP-SGD `sigma`, `batches` and `steps`.
   void admit(const json::object& outline) const;
@@ -44,6 +45,7 @@ class Clearance {
   };
 
   [[nodiscard]] bool demands_privacy() const { return policy_.require_dp || policy_.budget; }
+  [[nodiscard]] bool tells_losses() const;
   void check_terms(bool trains, bool evaluates) const;
   void check_samples(const json::value& samples) const;
   void spend(Divergences& spent, const json::object& outline) const;

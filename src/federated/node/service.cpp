@@ -291,18 +291,18 @@ class NodeService {
     check_approval(order, source, hash);
     if (!order.trouble.empty()) throw UsageError("the model " + order.trouble);
     if (!order.files.contains(kModelPart)) throw FormatError("it has no model");
+    // Controls differ by node, and could make all other updates of a sum predictable.
+    if (order.head.contains("secure_nodes") && order.files.size() > 1) {
+      throw FormatError("a task for a secure sum has more than the model");
+    }
 
     json::object fields = task.audited;
     fields["settings"] = string_of(member(work, "settings")).substr(0, kMostAuditedBytes);
     site_.audit("run", fields);
     task.update = spool_.new_path();
-    json::object files{{"update", task.update.string()}};
-    for (const auto& [name, blob] : order.files) files.emplace(name, blob->path.string());
-    host_.order(hash, {{"work", work},
-                       {"own", order.at("own")},
-                       {"trains", order.at("trains")},
-                       {"data", *chosen},
-                       {"files", files}});
+    json::object for_plan = order_for(order, task.update);
+    for_plan["data"] = *chosen;
+    host_.order(hash, for_plan);
     task.stage = Stage::kRunning;
     return {};
   }
@@ -332,7 +332,7 @@ class NodeService {
       go_on();
     } else if (const json::value* outline = frame.if_contains("outline")) {
       admit(*task, object_of(*outline));
-    } else if (task->wanted && task->clearance->tells_losses() &&
+    } else if (task->wanted && task->clearance->tells_progress() &&
                uplink_.backlog() < kMostUnsentProgress) {
       uplink_.send(about(*task, "progress", member(frame, "progress")));
     }
@@ -390,6 +390,11 @@ class NodeService {
       return [this, answer = own->answer(request, spool_, stop)](NodeTask& asked) {
         if (const std::string_view error = text_at(answer.head, "error"); !error.empty()) {
           record(asked, "refuse", {{"error", error}});
+        } else if (answer.text("phase") == name_of(Phase::kReveal)) {
+          guarded([&] {
+            site_.audit("reveal", asked.audited);
+            return json::object();
+          });
         }
         uplink_.send(answer);
       };

@@ -209,7 +209,9 @@ json::array Site::spending() const {
 void Site::audit(std::string_view event, const json::object& fields) const {
   const std::filesystem::path path = folder_ / "audit.jsonl";
   const Fd file = open_file(path, O_RDWR | O_CREAT | O_APPEND);
-  std::string line = event_line(time_now(), event, fields) + "\n";
+  json::object versioned{{"version", 1}};
+  versioned.insert(fields.begin(), fields.end());
+  std::string line = event_line(time_now(), event, versioned) + "\n";
   char last = '\n';  // A full disk may have cut the last line off.
   if (const off_t end = ::lseek(file.get(), 0, SEEK_END);
       end > 0 && ::pread(file.get(), &last, 1, end - 1) == 1 && last != '\n') {

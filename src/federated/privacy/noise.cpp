@@ -80,7 +80,7 @@ Blob clip_and_blur(const Blob& update, const Blob& model, const std::set<std::st
       start.read(run, bytes);
       return result.write(run, bytes);
     }
-    for (double& number : change) number *= factor;
+    for (double& number : change) number = std::isfinite(squares) ? number * factor : 0;
     add_noise(change, sigma * clip);
     for (std::size_t i = 0; i < run.count; ++i) change[i] += before[i];
     result.write(run, change, bytes);

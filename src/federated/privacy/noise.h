@@ -19,7 +19,8 @@ void add_noise(std::span<double> numbers, double deviation);
 std::vector<std::uint64_t> draw_batch(std::uint64_t samples, double rate);
 
 /// `model`, plus the change of `parameters` in `update` cut to the norm `clip`, plus noise of
-/// `sigma` times that. All other tensors are the model's. The update must have passed `fault_in`.
+/// `sigma` times that. All other tensors are the model's. A change that is not finite counts
+/// as none. The update must have passed `form_fault_in`.
 Blob clip_and_blur(const Blob& update, const Blob& model, const std::set<std::string>& parameters,
                    double clip, double sigma, const Spool& spool, const std::stop_token& stop = {});
 

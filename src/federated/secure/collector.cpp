@@ -64,6 +64,7 @@ std::size_t Collector::needed() const {
 }
 
 bool Collector::can_spare(const std::string& node) const {
+  if (revealed_.contains(node)) return true;
   return awaited_.size() + answered_.size() - awaited_.count(node) - answered_.count(node) >=
          needed();
 }

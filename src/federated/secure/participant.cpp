@@ -89,7 +89,7 @@ json::object Participant::send_shares(Attempt& attempt, const json::value& membe
     }
     if (node != attempt.name && !conditions_.peers.empty() &&
         !conditions_.peers.contains(keys.fingerprint())) {
-      throw FormatError(
+      throw UsageError(
           fmt::format("the key of {} is not among the peers that its owner has named", node));
     }
   }
@@ -144,9 +144,13 @@ json::object Participant::confirm(Attempt& attempt, const json::value& counted) 
     if (!attempt.held.contains(*attempt.counted.insert(string_of(node)).first)) {
       throw FormatError("the hub counts a node that has sent no shares");
     }
+    attempt.counted_keys.insert(attempt.group->members().at(string_of(node)).fingerprint());
   }
   if (!attempt.counted.contains(attempt.name)) throw FormatError("the hub does not count it");
   check_enough(attempt.counted.size(), *attempt.group);
+  if (revealed_for_ && *revealed_for_ != attempt.counted_keys) {
+    throw FormatError("its update has already gone into a sum of other nodes");
+  }
   return {{"signature", to_base64(identity_.sign(attempt.group->confirmation(attempt.counted)))}};
 }
 
@@ -163,6 +167,7 @@ json::object Participant::reveal(const Attempt& attempt, const json::value& sign
     }
   }
   check_enough(object_of(signatures).size(), group);
+  revealed_for_ = attempt.counted_keys;
   json::object seeds;
   json::object keys;
   for (const auto& [node, held] : attempt.held) {

@@ -19,7 +19,8 @@ namespace ripstop::federated {
 ///
 /// Each attempt has new keys, which are never stored, and passes through each phase once. So no
 /// mask covers two uploads, and no peer has both its secrets revealed. A request that is repeated
-/// gets the same answer, and any fault ends the attempt.
+/// gets the same answer, and any fault ends the attempt. Once it has revealed shares, it joins
+/// no sum of other nodes, from which the hub could subtract the first.
 class Participant {
  public:
   struct Conditions {
@@ -51,18 +52,20 @@ class Participant {
     std::optional<Group> group;
     std::map<std::string, Held> held;  // By the node whose secrets they are of.
     Names counted;
+    Names counted_keys;  // Their fingerprints.
   };
 
   json::object send_keys(Attempt& attempt, const json::value& request) const;
   json::object send_shares(Attempt& attempt, const json::value& members) const;
   static Masks take_shares(Attempt& attempt, const json::value& sealed);
   json::object confirm(Attempt& attempt, const json::value& counted) const;
-  static json::object reveal(const Attempt& attempt, const json::value& signatures);
+  json::object reveal(const Attempt& attempt, const json::value& signatures);
 
   Identity identity_;
   Conditions conditions_;
   Summand summand_;
   std::optional<Attempt> attempt_;
+  std::optional<Names> revealed_for_;  // Fingerprints.
   json::object last_request_;
   Message last_answer_;
 };

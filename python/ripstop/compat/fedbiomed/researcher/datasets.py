@@ -30,7 +30,8 @@ class FederatedDataSet:
         return list(self.shapes().values())
 
     def shapes(self) -> dict[str, int]:
-        return {node: self._entry(node)["shape"][0] for node in self._data}
+        """0 for a node that withholds its statistics."""
+        return {node: (self._entry(node)["shape"] or [0])[0] for node in self._data}
 
     def _entry(self, node: str) -> dict[str, Any]:
         if node not in self._data:
