@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(ripstop LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(ripstop VERSION ${version} LANGUAGES CXX)
 
 option(RIPSTOP_BUILD_TESTS "Build the C++ tests" OFF)
 set(RIPSTOP_SANITIZERS "" CACHE STRING "The value of -fsanitize=, if any")
@@ -41,20 +43,26 @@ add_library(ripstop_core STATIC ${core_sources})
 unity_by_directory(ripstop_core)
 set_source_files_properties(src/base/boost_json.cpp src/net/websocket.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_include_directories(ripstop_core PUBLIC include src)
+set_target_properties(ripstop_core PROPERTIES EXPORT_NAME ripstop OUTPUT_NAME ripstop)
+add_library(ripstop::ripstop ALIAS ripstop_core)
 target_compile_features(ripstop_core PUBLIC cxx_std_20)
+target_link_libraries(ripstop_core PUBLIC $<BUILD_INTERFACE:ripstop_internals> OpenSSL::SSL
+                                          Threads::Threads)
+
+# What the sources of this tree need. The installed headers need none of it.
+add_library(ripstop_internals INTERFACE)
+target_include_directories(ripstop_internals INTERFACE include src)
+target_link_libraries(ripstop_internals INTERFACE Boost::headers fmt::fmt-header-only)
 # A fused multiply-add rounds once instead of twice, so contraction would make the bits of a sum
 # depend on the instruction set. These come after the user's flags, and so overrule them.
-target_compile_options(ripstop_core PUBLIC -fno-fast-math -ffp-contract=off -fopenmp-simd
-                                           -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_options(ripstop_internals INTERFACE -fno-fast-math -ffp-contract=off -fopenmp-simd
+                                                   -Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 sees overlapping copies in `"text" + std::string`, where there are none.
-  target_compile_options(ripstop_core PUBLIC -Wno-restrict)
+  target_compile_options(ripstop_internals INTERFACE -Wno-restrict)
 endif()
 # A square root that must set errno is not vectorised. Its result is the same.
-target_compile_options(ripstop_core PUBLIC -fno-math-errno)
-target_link_libraries(ripstop_core PUBLIC Boost::headers fmt::fmt-header-only OpenSSL::SSL
-                                          Threads::Threads)
+target_compile_options(ripstop_internals INTERFACE -fno-math-errno)
 
 if(SKBUILD)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
@@ -62,6 +70,8 @@ if(SKBUILD)
   unity_by_directory(_core)
   target_link_libraries(_core PRIVATE ripstop_core)
   install(TARGETS _core LIBRARY DESTINATION ripstop)
+else()
+  include(cmake/Install.cmake)
 endif()
 
 if(RIPSTOP_BUILD_TESTS)

@@ -1,6 +1,7 @@
 # Each target does all of its own set-up, into .venv and build/.
 
 JOBS ?= $(shell nproc)
+SEED ?= 0
 PRESETS ?= release asan tsan
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -8,9 +9,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CORE := $(shell find include src -name '*.h' -o -name '*.cpp')
 BINDINGS := $(wildcard python/bindings/*.h python/bindings/*.cpp)
-CPP_TESTS := $(shell find tests/cpp benchmarks -name '*.h' -o -name '*.cpp')
+CPP_TESTS := $(shell find tests/cpp tests/libtorch examples benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-python test-cluster lint format bench bench-cluster clean cpp-packages
+.PHONY: build demo test test-cpp test-python test-cluster test-dist soak dist libtorch lint format bench bench-cluster clean cpp-packages
 .NOTPARALLEL:
 
 build: .venv/.installed
@@ -30,7 +31,15 @@ ctest-%: configure-%
 configure-%: .venv/.ready cpp-packages
 	cmake --preset $* --log-level=WARNING
 
-test-python: build
+# C++ programs for the Python tests, built as a user would against the installed package.
+libtorch: configure-release
+	cmake --build --preset release --target ripstop_core
+	cmake --install build/release --prefix build/prefix >/dev/null
+	cmake -S tests/libtorch -B build/libtorch -G Ninja --log-level=WARNING \
+	  -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build build/libtorch
+
+test-python: build libtorch
 	@scripts/setup.sh browser
 	@scripts/setup.sh mpi
 	@python -m compileall -q python tests/python/scripts
@@ -41,7 +50,22 @@ test-cluster: build
 	@scripts/setup.sh cluster
 	pytest tests/cluster
 
-lint: build configure-release
+soak: build
+	pytest tests/soak -s --soak-seed=$(SEED)
+
+# The wheel is built from the source distribution, and gets its own copy of OpenSSL.
+dist: .venv/.ready
+	rm -rf dist build/dist
+	uv pip install --quiet --python .venv --group dist
+	uv build --quiet --python .venv --out-dir build/dist
+	auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+	auditwheel show dist/*.whl
+
+test-dist: dist
+	pytest tests/packages -s
+
+lint: build libtorch
 	clang-format --dry-run --Werror $(CORE) $(BINDINGS) $(CPP_TESTS)
 	ruff format --check
 	ruff check

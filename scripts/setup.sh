@@ -110,7 +110,7 @@ set_up_flower() {
 
 case ${1:-} in
   venv) set_up_venv ;;
-  cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
+  cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev zlib1g-dev ;;
   data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
   browser) set_up_browser ;;
   mpi) require_packages openmpi-bin ;;

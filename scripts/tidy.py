@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs clang-tidy on the units that the release preset and the Python module are built from."""
+"""Runs clang-tidy on the units of the release preset, the Python module and the C++ programs."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = {"build/release": "", "build/python": "/_core.dir/"}
+TARGETS = {"build/release": "", "build/python": "/_core.dir/", "build/libtorch": ""}
 """For each build folder, what the commands of the units to check contain."""
 
 

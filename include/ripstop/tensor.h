@@ -49,6 +49,9 @@ struct Tensor {
   [[nodiscard]] std::span<const std::byte> bytes() const;
 };
 
+/// SHA-256 of their names, types, shapes and bits, in hexadecimal.
+std::string digest_of(std::span<const Tensor> tensors);
+
 /// A trainable parameter, as `rows` runs of `row_size` elements. Rows matter only to sparse
 /// gradients; the order of elements is the caller's own, and the same on every worker.
 struct Parameter {

@@ -46,7 +46,8 @@ class Worker {
   /// writes it to events.jsonl.
   using EventHandler = std::function<void(std::string_view line, bool recorded)>;
 
-  /// Connects to the agent that started this process. Returns null if none did.
+  /// Connects to the agent that started this process. Returns null if none did. Throws Error if
+  /// that is of a release which speaks another protocol.
   static std::unique_ptr<Worker> from_agent();
 
   /// Runs a job whose only worker is this process. It resumes `directory` if that holds a
@@ -54,9 +55,9 @@ class Worker {
   static std::unique_ptr<Worker> standalone(const std::filesystem::path& directory,
                                             EventHandler on_event = {});
 
+  // These two take types that are not installed, and are no part of the public interface.
   /// The same as one host of several, each of which is such a process.
   static std::unique_ptr<Worker> standalone(const RunSettings& settings, EventHandler on_event);
-
   /// For tests, which bring their own link.
   explicit Worker(std::unique_ptr<Link> link);
   ~Worker();
@@ -79,7 +80,8 @@ class Worker {
   /// The job's threads per worker. The first call decides them unless something has.
   std::uint32_t threads_for(std::uint32_t engines);
 
-  /// States the software and hardware that decide the bits. Call it before training.
+  /// States the software and hardware that decide the bits, to which it adds the CPU's vendor. Call
+  /// it before training.
   void set_environment(std::vector<Field> environment);
 
   /// A job on several hosts needs one. Call it before training.
@@ -98,6 +100,8 @@ class Worker {
 
   /// Leaves the job at the next boundary. Async-signal-safe.
   void leave() noexcept;
+  /// Has that signal call `leave`, for as long as this worker lives.
+  void leave_on(int signal);
 
   /// Asks the whole job to save a checkpoint and stop at its next boundary.
   void request_stop(const std::string& cause);

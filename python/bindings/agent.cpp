@@ -2,22 +2,24 @@
 
 #include <nanobind/stl/chrono.h>
 
+#include "agent/checkup.h"
 #include "agent/fork_server.h"
 #include "bindings.h"
 #include "cluster/control.h"
 #include "cluster/host.h"
+#include "cluster/run_folder.h"
 
 namespace ripstop::python {
 namespace {
 
 std::pair<Outcome, int> run(const RunSettings& settings,
-                            const std::vector<std::filesystem::path>& command,
+                            const std::vector<std::filesystem::path>& command, bool forks,
                             const nb::callable& on_event, const nb::callable& on_output) {
   const auto as_bytes = [](std::string_view text) { return nb::bytes(text.data(), text.size()); };
   const AgentOptions options{
       .settings = settings,
       .command = {command.begin(), command.end()},  // As paths, which need not be UTF-8.
-      .forks = true,
+      .forks = forks,
       .on_event =
           [&](std::string_view line, bool recorded) {
             const nb::gil_scoped_acquire lock;
@@ -71,6 +73,9 @@ void bind_agent(nb::module_& module) {
   module.def("run_agent", &run);
   module.def("serve_forks", &serve_forks);
   module.def("exit_before_leak_checks", &exit_before_leak_checks);
+  module.def("new_run_folder", &new_run_folder);
+  module.def("describe_build", [] { return to_raw(Snapshot{{}, describe_build()}).second; });
+  module.def("describe_machine", [] { return to_raw(Snapshot{{}, describe_machine()}).second; });
   module.def("job_status", &job_status, WithoutGil());
   module.def("scale_job", &scale_job, WithoutGil());
   module.def("overrule_job", &overrule_job, WithoutGil());

@@ -2,9 +2,6 @@
 
 #include <unistd.h>
 
-#include <atomic>
-#include <csignal>
-
 #include "bindings.h"
 #include "coordinator/settings.h"
 #include "transport.h"
@@ -14,14 +11,9 @@ namespace {
 
 using namespace nb::literals;
 
-// A signal handler has no other way to its worker.
-std::atomic<Worker*> signalled_worker = nullptr;
-std::atomic<int> signalled_pid = 0;
-
 std::shared_ptr<Worker> share(std::unique_ptr<Worker> worker) {
   if (!worker) return nullptr;
   return {worker.release(), [owner = ::getpid()](Worker* doomed) {
-            signalled_worker = nullptr;
             // A forked child has none of the threads that the destructor would wait for.
             if (::getpid() != owner) return;
             // One of those threads may be waiting for the interpreter's lock.
@@ -39,22 +31,6 @@ std::shared_ptr<Worker> standalone(const RunSettings& settings,
         const nb::gil_scoped_acquire lock;
         on_event(nb::bytes(line.data(), line.size()), recorded);
       }));
-}
-
-/// In C, because a handler in Python would not run while the worker waits to join.
-void leave_on_sigterm(Worker& worker) {
-  signalled_worker = &worker;
-  signalled_pid = ::getpid();
-  std::ignore = std::signal(SIGTERM, [](int signal) {
-    Worker* target = signalled_worker;
-    if (target != nullptr && ::getpid() == signalled_pid) {
-      target->leave();
-    } else {
-      // A child that the script forked ends as it would without Ripstop.
-      std::ignore = std::signal(signal, SIG_DFL);
-      std::ignore = std::raise(signal);
-    }
-  });
 }
 
 }  // namespace
@@ -94,7 +70,7 @@ void bind_worker(nb::module_& module) {
       .def("want_monitor", &Worker::want_monitor, WithoutGil())
       .def_prop_ro("is_monitor", &Worker::is_monitor)
       .def("is_leader", &Worker::is_leader)
-      .def("leave_on_sigterm", &leave_on_sigterm)
+      .def("leave_on", &Worker::leave_on)
       .def("request_stop", &Worker::request_stop, WithoutGil())
       .def(
           "export_tensors",

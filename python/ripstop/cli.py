@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ripstop import _core
 from ripstop.display import plain
+from ripstop.doctor import doctor
 from ripstop.errors import RipstopError
 from ripstop.federated import hub_command, node_command
 from ripstop.launch import command as launch_command
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, action: Callable[..., int | None], text: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(command=action, parser=sub)
-        if name not in ("run", "launch"):
+        if name not in ("run", "launch", "doctor"):
             sub.add_argument("dir", type=Path, metavar="DIR", help="the job's run folder")
         return sub
 
@@ -109,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     scale.add_argument("workers", type=whole(1, _core.MAX_WORKERS), metavar="N")
     command("stop", _stop, "save a checkpoint, end the job and wait for that")
     command("overrule", _overrule, "let a host that is cut off go on without a majority")
+    command("doctor", doctor, "describe this installation, and test it with two workers")
     for name, add, text in (
         ("hub", hub_command.add_hub, "federated learning: run the hub, invite and revoke members"),
         ("node", node_command.add_node, "federated learning: offer data, approve and run plans"),

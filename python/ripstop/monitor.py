@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ripstop import values
+from ripstop.errors import StorageError
 from ripstop.state import Stateful
+
+_RECORD_VERSION = 1
 
 
 class Monitor:
@@ -71,15 +74,22 @@ class Follower:
 
     def recorded_end(self) -> int | None:
         """The steps done at the last `on_train_end`, in whichever process that was."""
-        if not self._record.exists():
-            return None
-        return _Progress(**json.loads(self._record.read_text().partition("\n")[0])).ended_at
+        return self._read()[0].ended_at if self._record.exists() else None
+
+    def _read(self) -> tuple[_Progress, str]:
+        line, _, states = self._record.read_text().partition("\n")
+        progress = json.loads(line)
+        if (version := progress.pop("version")) != _RECORD_VERSION:
+            raise StorageError(
+                f"{self._record} has version {version}, and this release reads up to "
+                f"{_RECORD_VERSION}. Upgrade Ripstop."
+            )
+        return _Progress(**progress), states
 
     def load(self) -> None:
         if not self._record.exists():
             return
-        progress, _, states = self._record.read_text().partition("\n")
-        self._progress = _Progress(**json.loads(progress))
+        self._progress, states = self._read()
         for monitor, state in zip(self._monitors, values.decode_inline(states), strict=False):
             if isinstance(monitor, Stateful) and state is not None:
                 monitor.load_state_dict(state)
@@ -87,7 +97,8 @@ class Follower:
     def save(self) -> None:
         states = [m.state_dict() if isinstance(m, Stateful) else None for m in self._monitors]
         text = values.encode_inline(states, "a monitor's state")
-        _replace_text(self._record, f"{json.dumps(asdict(self._progress))}\n{text}")
+        progress = {"version": _RECORD_VERSION} | asdict(self._progress)
+        _replace_text(self._record, f"{json.dumps(progress)}\n{text}")
         self._on_save(self._record)
 
     def poll(self) -> None:

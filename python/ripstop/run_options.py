@@ -89,7 +89,8 @@ def add_options(run: argparse.ArgumentParser) -> None:
         metavar="K",
         help="(default: %(default)s)",
     )
-    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+    text = "a Python script or a compiled program, and its arguments"
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help=text)
 
     add = run.add_argument_group(
         "several hosts, which read a secret from RIPSTOP_TOKEN"

@@ -2,12 +2,10 @@
 
 import itertools
 import os
-import re
 import sys
-import time
 from pathlib import Path
 
-from ripstop.errors import StorageError
+from ripstop import _core
 
 STOPPED_STATUS = 3
 """The exit status after `ripstop stop`. Zero would claim that the job had finished."""
@@ -31,7 +29,7 @@ def claim_own_folder() -> Path:
     Runs after the first go into numbered folders within it, so a script resumes each of them.
     """
     if not (base := os.environ.get("RIPSTOP_DIR")):
-        return new_run_folder(sys.argv[0])
+        return _core.new_run_folder(sys.argv[0])
     folders = (Path(base, "" if n == 1 else f"run-{n}") for n in itertools.count(1))
     folder = next(folder for folder in folders if folder not in _claimed)
     _claimed.add(folder)
@@ -41,26 +39,3 @@ def claim_own_folder() -> Path:
 def release_own_folder(folder: Path) -> None:
     """After a run that did not finish, so that the next one resumes it."""
     _claimed.discard(folder)
-
-
-def new_run_folder(script: str) -> Path:
-    """Creates a folder under runs/ that no other job has."""
-    name = re.sub(r"[^\w-]+", "_", Path(script).stem).strip("_-") or "run"
-    base = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (Path("runs", base if n == 1 else f"{base}-{n}") for n in itertools.count(1))
-    try:
-        Path("runs").mkdir(exist_ok=True)
-        return next(folder for folder in folders if _create(folder))
-    except OSError as error:
-        raise StorageError(
-            f"cannot create a run folder under {Path('runs').absolute()}: {error.strerror}. Choose "
-            "another place with `ripstop run --dir`, or RIPSTOP_DIR in plain Python."
-        ) from None
-
-
-def _create(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True

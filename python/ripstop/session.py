@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,7 +68,12 @@ class Session:
         worker.set_transport(Transport(self.connections))
 
     def state_environment(self, device_kind: str) -> None:
-        self.worker.set_environment([*_environment(), ("device", device_kind)])
+        build = {
+            "PyTorch": str(torch.__version__),
+            "instruction set": torch.backends.cpu.get_cpu_capability(),
+            "device": device_kind,
+        }
+        self.worker.set_environment(list(build.items()))
 
     def scratch_file(self, name: str) -> Path:
         """A place in the run folder for a file of this launch alone."""
@@ -147,15 +150,3 @@ class Session:
 
 def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-@functools.cache
-def _environment() -> list[tuple[str, str]]:
-    vendor = re.search(
-        r"^(?:vendor_id|CPU implementer)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE
-    )
-    return [
-        ("PyTorch", str(torch.__version__)),
-        ("CPU vendor", vendor[1] if vendor else "unknown"),
-        ("instruction set", torch.backends.cpu.get_cpu_capability()),
-    ]

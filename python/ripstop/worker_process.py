@@ -58,7 +58,7 @@ def _work(prepare: Callable[[Path], None]) -> None:
     worker = _core.Worker.from_agent()
     assert worker is not None
     del os.environ["RIPSTOP_LINK"]
-    worker.leave_on_sigterm()
+    worker.leave_on(signal.SIGTERM)  # A handler in Python would not run while it waits to join.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     membership = session.Session(worker, Path(os.environ[runs.DIRECTORY_VARIABLE]))
     session.begin(membership)

@@ -16,6 +16,7 @@
 #include "agent/process.h"
 #include "base/file_system.h"
 #include "cluster/host.h"
+#include "net/secure_channel.h"
 #include "worker/socket_link.h"
 
 namespace ripstop {
@@ -79,7 +80,8 @@ class Agent {
   int execute(WorkerId id, const Child& child) {
     return spawn_process(
         options_.command,
-        {fmt::format("{}={}", kLinkVariable, kLinkFd), fmt::format("RIPSTOP_WORKER={}", id),
+        {fmt::format("{}={}", kLinkVariable, kProtocolVersion),
+         fmt::format("RIPSTOP_WORKER={}", id),
          fmt::format("PYTHONHASHSEED={}", static_cast<std::uint32_t>(host_.seed()))},
         child.plumbing.child);
   }

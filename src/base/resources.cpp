@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
 #include <thread>
 #include <vector>
 
@@ -15,6 +16,19 @@ std::uint32_t usable_cores() {
   cpu_set_t cores;
   if (::sched_getaffinity(0, sizeof cores, &cores) < 0) return 1;
   return static_cast<std::uint32_t>(CPU_COUNT(&cores));
+}
+
+const std::string& cpu_vendor() {
+  static const std::string vendor = []() -> std::string {
+    std::ifstream file("/proc/cpuinfo");
+    for (std::string line; std::getline(file, line);) {
+      const bool is_vendor = line.starts_with("vendor_id") || line.starts_with("CPU implementer");
+      const std::size_t colon = line.find(": ");
+      if (is_vendor && colon != std::string::npos) return line.substr(colon + 2);
+    }
+    return "unknown";
+  }();
+  return vendor;
 }
 
 void copy_all(std::span<const Copy> copies) {

@@ -4,10 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 namespace ripstop {
 
 std::uint32_t usable_cores();
+/// As /proc/cpuinfo names it.
+const std::string& cpu_vendor();
 
 struct Copy {
   std::span<const std::byte> from;

@@ -3,7 +3,10 @@
 #include <array>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "base/fd.h"
+#include "base/hash.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -59,6 +62,15 @@ std::span<const std::byte> Tensor::bytes() const {
     }
   }
   return {static_cast<const std::byte*>(data), size};
+}
+
+std::string digest_of(std::span<const Tensor> tensors) {
+  std::string lines;
+  for (const Tensor& tensor : tensors) {
+    lines += fmt::format("{} {} [{}] {}\n", tensor.name, name_of(tensor.dtype),
+                         fmt::join(tensor.shape, ", "), sha256(tensor.bytes()));
+  }
+  return sha256(bytes_of(lines));
 }
 
 }  // namespace ripstop

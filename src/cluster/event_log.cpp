@@ -7,6 +7,7 @@
 #include <charconv>
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <memory>
 
@@ -130,8 +131,24 @@ double last_event_time(const std::filesystem::path& directory) {
   return file ? last_time_in(text_of(file->bytes())) : 0;
 }
 
+void check_events_version(const std::filesystem::path& directory) {
+  constexpr std::string_view kMark = R"("event": "start", "version": )";
+  const std::unique_ptr<Mapping> file = map_log(directory);
+  std::string_view rest = file ? text_of(file->bytes()) : "";
+  while (const void* found = ::memmem(rest.data(), rest.size(), kMark.data(), kMark.size())) {
+    rest.remove_prefix(static_cast<const char*>(found) - rest.data() + kMark.size());
+    std::uint64_t version = 0;
+    std::from_chars(rest.data(), rest.data() + rest.size(), version);
+    if (version <= kEventsVersion) continue;
+    throw StorageError(
+        fmt::format("{} has version {}, and this release reads up to {}. Upgrade Ripstop.",
+                    (directory / kFileName).string(), version, kEventsVersion));
+  }
+}
+
 EventLog::EventLog(const std::filesystem::path& directory)
     : path_(directory / kFileName), file_(open_file(path_, O_RDWR | O_CREAT | O_APPEND)) {
+  check_events_version(directory);
   const std::size_t whole =
       whole_lines(text_of(Mapping(file_, Mapping::Access::kRead).bytes())).size();
   check_system(::ftruncate(file_.get(), static_cast<off_t>(whole)), "repair the event log");
@@ -148,6 +165,7 @@ void EventLog::append(const std::string& line) {
 std::optional<LastEvents> read_last_events(const std::filesystem::path& directory) {
   const std::unique_ptr<Mapping> file = map_log(directory);
   if (!file) return std::nullopt;
+  check_events_version(directory);
   Summary summary;
   read_backwards(text_of(file->bytes()), [&](std::string_view line) {
     try {

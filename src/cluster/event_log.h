@@ -29,6 +29,11 @@ std::string read_events_after(const std::filesystem::path& directory, double tim
 double last_time_in(std::string_view text);
 double last_event_time(const std::filesystem::path& directory);
 
+/// Of the events' format, which each `start` states.
+inline constexpr std::uint64_t kEventsVersion = 1;
+/// Throws StorageError if a newer release has written to this folder's log.
+void check_events_version(const std::filesystem::path& directory);
+
 /// Appends to a run folder's events.jsonl. Only the holder of the folder's lock may have one.
 class EventLog {
  public:

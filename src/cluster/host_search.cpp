@@ -15,7 +15,6 @@
 namespace ripstop {
 namespace {
 
-constexpr std::uint32_t kEventsVersion = 1;
 /// A quorum waits this long for hosts that are merely slower to notice.
 constexpr Millis kStragglerTime{300};
 /// A shorter search is a takeover, and not worth a word.

@@ -26,6 +26,7 @@ HostsFile read_hosts_file(const std::filesystem::path& directory) {
   try {
     const Mapping file(open_file(directory / kHostsFileName, O_RDONLY), Mapping::Access::kRead);
     const json::value root = parse_object(text_of(file.bytes()));
+    if (member(root, "version") != 1) return {};  // It is only a hint.
     HostsFile content{string_of(member(root, "job")), count_of(member(root, "writer"))};
     for (const json::value& host : array_of(member(root, "hosts"))) {
       const auto port = static_cast<std::uint16_t>(count_of(member(host, "port")));

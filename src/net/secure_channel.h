@@ -17,7 +17,7 @@ struct ssl_st;
 
 namespace ripstop {
 
-/// Rises whenever a message between hosts changes.
+/// Rises whenever a message between hosts, or between a host and its workers, changes.
 inline constexpr std::uint32_t kProtocolVersion = 3;
 
 /// The other end is not of this job, and trying again will not change that. The text goes on from

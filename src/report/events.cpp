@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 
 #include "base/fd.h"
+#include "cluster/event_log.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -42,6 +43,7 @@ std::ifstream open_log(const fs::path& directory) {
 LogDamage read_events(const fs::path& directory,
                       const std::function<void(const json::object&)>& take) {
   std::ifstream file = open_log(directory);
+  check_events_version(directory);
   json::parse_options options;
   options.allow_invalid_utf8 = true;  // Messages quote paths.
   json::parser parser({}, options);

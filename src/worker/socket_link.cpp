@@ -5,6 +5,9 @@
 #include <cstdlib>
 #include <utility>
 
+#include <fmt/format.h>
+
+#include "net/secure_channel.h"
 #include "net/wire.h"
 #include "ripstop/errors.h"
 
@@ -36,7 +39,14 @@ std::string encode(const ToCoordinator& message) {
 
 std::unique_ptr<Worker> Worker::from_agent() {
   // NOLINTBEGIN(concurrency-mt-unsafe): a process calls this before it starts threads.
-  if (std::getenv(kLinkVariable) == nullptr) return nullptr;
+  const char* version = std::getenv(kLinkVariable);
+  if (version == nullptr) return nullptr;
+  if (version != std::to_string(kProtocolVersion)) {
+    throw Error(fmt::format(
+        "this program speaks version {} of Ripstop's protocol, and `ripstop run` version {}. Build "
+        "it against the same release.",
+        kProtocolVersion, version));
+  }
   // Programs that this one starts are not workers.
   ::unsetenv(kLinkVariable);
   // NOLINTEND(concurrency-mt-unsafe)

@@ -14,7 +14,8 @@
 
 namespace ripstop {
 
-/// An agent gives each process its socket under this number, and sets this variable.
+/// An agent gives each process its socket under this number, and sets this variable to the version
+/// of its protocol.
 inline constexpr int kLinkFd = 3;
 inline constexpr const char* kLinkVariable = "RIPSTOP_LINK";
 

@@ -1,15 +1,29 @@
 #include "ripstop/worker.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
+#include <csignal>
 
 #include "base/resources.h"
 #include "worker/session.h"
 
 namespace ripstop {
+namespace {
+
+// A signal handler has no other way to its worker.
+std::atomic<Worker*> signalled_worker = nullptr;
+std::atomic<int> signalled_pid = 0;
+
+}  // namespace
 
 Worker::Worker(std::unique_ptr<Link> link) : session_(std::make_unique<Session>(std::move(link))) {}
 
-Worker::~Worker() = default;
+Worker::~Worker() {
+  Worker* self = this;
+  signalled_worker.compare_exchange_strong(self, nullptr);
+}
 
 std::uint64_t Worker::seed() const {
   return session_->link().welcome().seed;
@@ -38,6 +52,7 @@ std::uint32_t Worker::threads_for(std::uint32_t engines) {
 }
 
 void Worker::set_environment(std::vector<Field> environment) {
+  environment.push_back({"CPU vendor", cpu_vendor()});
   session_->environment = std::move(environment);
 }
 
@@ -63,6 +78,21 @@ bool Worker::is_monitor() const {
 
 void Worker::leave() noexcept {
   session_->link().leave();
+}
+
+void Worker::leave_on(int signal) {
+  signalled_worker = this;
+  signalled_pid = ::getpid();
+  std::ignore = std::signal(signal, [](int number) {
+    Worker* target = signalled_worker;
+    if (target != nullptr && ::getpid() == signalled_pid) {
+      target->leave();
+    } else {
+      // A child that the program has forked ends as it would without Ripstop.
+      std::ignore = std::signal(number, SIG_DFL);
+      std::ignore = std::raise(number);
+    }
+  });
 }
 
 void Worker::request_stop(const std::string& cause) {

@@ -197,3 +197,25 @@ def test_a_worker_exits_as_python_would(start, tmp_path):
     assert "from atexit" in run.stdout
     assert "from C" in run.stdout
     assert "leak" not in run.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["status"]])
+def test_a_question_is_answered_without_importing_torch(undisturbed, arguments):
+    folder = [undisturbed.dir] if arguments == ["status"] else []
+    done = ripstop_command(*arguments, *folder, prefix=["env", "PYTHONPROFILEIMPORTTIME=1"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and done.stdout and "ripstop.cli" in imported
+    assert not imported & {"torch", "numpy"}
+
+
+def test_the_doctor_describes_the_installation_and_passes_its_self_test():
+    done = ripstop_command("doctor")
+    assert done.returncode == 0, done.stderr
+    for words in ("OpenSSL 3", "instruction set", "open files", "GPUs", "gloo", "Self-test passed"):
+        assert words in done.stdout
+
+
+def test_the_doctor_fails_with_the_cause_if_workers_cannot_start(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libtorch is broken')")
+    done = ripstop_command("doctor", prefix=["env", f"PYTHONPATH={tmp_path}"])
+    assert done.returncode == 1 and "libtorch is broken" in done.stderr

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 
 from ripstop import _core, runs
@@ -27,6 +27,7 @@ def run(options: argparse.Namespace) -> int:
     """Returns the exit status."""
     if (each := options.devices_per_worker or 1) > 1:
         options.devices = gpus.in_groups(options.devices or gpus.visible(), each)
+    command, forks = _workers_command(options)
     settings = _settings(options)
     os.environ[runs.DEVICES_PER_WORKER_VARIABLE] = str(each)
     os.environ[runs.DIRECTORY_VARIABLE] = str(settings.directory.absolute())
@@ -36,12 +37,25 @@ def run(options: argparse.Namespace) -> int:
     quiet_as = (options.host_name or os.uname().nodename) if options.quiet else None
     with closing(Display(settings.directory, shares_process=False, quiet_as=quiet_as)) as display:
         outcome, signal_number = _core.run_agent(
-            settings, [*_WORKER_COMMAND, *options.script], display.event, display.output
+            settings, command, forks, display.event, display.output
         )
         display.outcome(outcome)
     if outcome.kind == _core.OutcomeKind.STOPPED:
         return 128 + signal_number if signal_number else runs.STOPPED_STATUS
     return 0 if outcome.kind == _core.OutcomeKind.FINISHED else 1
+
+
+def _workers_command(options: argparse.Namespace) -> tuple[list[str], bool]:
+    """And whether it starts a fork server. A compiled program is started anew for each worker."""
+    script, *arguments = options.script
+    with suppress(OSError), open(script, "rb") as file:
+        if file.read(4) == b"\x7fELF":
+            if not os.access(script, os.X_OK):
+                options.parser.error(f"{script!r} is a program, but may not be executed")
+            if options.devices or options.devices_per_worker:
+                options.parser.error("a compiled program chooses its own devices")
+            return [os.path.abspath(script), *arguments], False
+    return [*_WORKER_COMMAND, *options.script], True
 
 
 def _settings(options: argparse.Namespace) -> _core.RunSettings:
@@ -62,7 +76,7 @@ def _settings(options: argparse.Namespace) -> _core.RunSettings:
     network.join_timeout = options.join_timeout or network.join_timeout
     network.hosts = options.wait_for_hosts or 1
     _core.check_settings(settings)  # Before there is a folder to show for it.
-    settings.directory = options.dir or runs.new_run_folder(options.script[0])
+    settings.directory = options.dir or _core.new_run_folder(options.script[0])
     return settings
 
 

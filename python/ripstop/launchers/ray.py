@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ripstop import hosts, runs
+from ripstop import _core, hosts, runs
 from ripstop.display import plain
 from ripstop.errors import UsageError
 from ripstop.launchers import agent, meeting
@@ -169,7 +169,7 @@ def run(options: argparse.Namespace) -> int:
         ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level="warning")
     except ConnectionError as error:
         raise UsageError(f"cannot reach a Ray cluster: {error}") from None
-    options.dir = options.dir or runs.new_run_folder(options.script[0])
+    options.dir = options.dir or _core.new_run_folder(options.script[0])
     fleet = _Fleet(ray, options)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, fleet.pass_on)

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 
-from ripstop import hosts, runs
+from ripstop import _core, hosts, runs
 from ripstop.errors import UsageError
 from ripstop.launchers import agent, meeting
 
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace, chosen: Sequence[hosts.Host]) -> int:
     endpoint = meeting.join_for(listen, lambda: first_host)
     variables = hosts.exported_variables()
     check(chosen, variables, ssh)
-    options.dir = options.dir or runs.new_run_folder(options.script[0])
+    options.dir = options.dir or _core.new_run_folder(options.script[0])
     options.join_timeout = options.join_timeout or timedelta(seconds=30)
     variables[runs.TOKEN_VARIABLE] = meeting.given_or_new_token()
     commands: list[hosts.Command] = []

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from ripstop import runs
+from ripstop import _core, runs
 
 
 def set_defaults() -> None:
     if not os.environ.get("RESULT_DIR"):
         run = os.environ.get(runs.DIRECTORY_VARIABLE) or os.environ.get("RIPSTOP_DIR")
-        _set("RESULT_DIR", Path(run, "results") if run else runs.new_run_folder("results"))
+        _set("RESULT_DIR", Path(run, "results") if run else _core.new_run_folder("results"))
     _set("LOG_DIR", Path(os.environ.get("JOB_STATE_DIR") or os.environ["RESULT_DIR"], "logs"))
     _set("DATA_DIR", Path("data"))
     _set("FABRIC_HOME", Path(os.environ["RESULT_DIR"], "fabric"))
