@@ -80,7 +80,8 @@ def _catch_up(job: Job, place: _core.Place, arguments: dict[str, Any]) -> None:
 def _parts(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
     parts = {"the model": trainer.model, "the optimizer": trainer.optimizer, **arguments}
     parts |= {
-        getattr(c, "description", f"the callback {type(c).__name__}"): c for c in trainer._callbacks
+        getattr(c, "_description", f"the callback {type(c).__name__}"): c
+        for c in trainer._callbacks
     }
     parts |= {f"state[{name!r}]": item for name, item in trainer.job._carried.objects.items()}
     parts |= {"loss_fn or weight_fn": trainer._objective, "the metrics": trainer._metrics}

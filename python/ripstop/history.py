@@ -47,7 +47,7 @@ class History:
         self.text = json.dumps([*self.rows(), row])
         self._sums = {}
 
-    def change_weights(self, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    def _change_weights(self, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
         """By which a stage keeps only its own part of the best model."""
         if self.best is not None:
             self.best = replace(self.best, state_dict=change(self.best.state_dict))

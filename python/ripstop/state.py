@@ -166,7 +166,7 @@ class CarriedState:
     def _sized_like_model(self) -> set[str]:
         """The fields with tensors for each parameter."""
         objects = self.objects.items()
-        return {"optimizers", *(_key(n, o) for n, o in objects if hasattr(o, "change_weights"))}
+        return {"optimizers", *(_key(n, o) for n, o in objects if hasattr(o, "_change_weights"))}
 
     def release(self) -> None:
         """Frees the copies that the last `capture` had to make."""

@@ -27,7 +27,7 @@ class Stream:
                 f"{type(source).__name__}. Give one that opens that engine's shard. A streaming "
                 "Hugging Face data set needs no Stream around it."
             )
-        self.source = source
+        self._source = source
 
 
 class StreamSource:
@@ -57,7 +57,7 @@ class StreamSource:
 
     def _open(self, order: Order) -> "_Reader":
         _reseed(order._replace(step_in_epoch=0), "open")
-        shard = self._stream.source(order.shard, order.shards)
+        shard = self._stream._source(order.shard, order.shards)
         if not (isinstance(shard, Iterable) and isinstance(shard, Stateful)):
             raise UsageError(
                 f"the stream's source returned a {type(shard).__name__}, which cannot save its "

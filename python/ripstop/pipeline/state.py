@@ -102,8 +102,8 @@ class StagedState(CarriedState):
             if self.device != _CPU and optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())  # It follows the parameters.
         for item in self.objects.values():
-            if hasattr(item, "change_weights"):
-                item.change_weights(lambda weights: _owned(self._own_of(weights)))
+            if hasattr(item, "_change_weights"):
+                item._change_weights(lambda weights: _owned(self._own_of(weights)))
         self._move_others(self.device)
         _core.return_freed_memory()
 

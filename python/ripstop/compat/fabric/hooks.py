@@ -31,7 +31,7 @@ class Hooks(ripstop.Callback):
     _epoch: int = 0
     _state: list[Any] | None = None  # Callbacks change only when they are called.
 
-    description = "worker_logger, user_callback or a function of the FabricModel"
+    _description = "worker_logger, user_callback or a function of the FabricModel"
     audited = False  # They may note the time of day, say.
 
     def on_train_begin(self, trainer: ripstop.Trainer) -> None:
