@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ripstop import _core
 from ripstop.connection import Connection, Connections
+from ripstop.tensors import gradient_dtype
 
 _Sum = list[Tensor]
 """One flat tensor for each bank."""
@@ -68,14 +69,10 @@ class _Bank:
         for parameter, part, (dense, sparse) in zip(self.parameters, parts, forms, strict=True):
             if not (dense or sparse):
                 continue
-            gradient = torch.empty_like(parameter, dtype=_gradient_dtype(parameter))
+            gradient = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
             real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
             real.copy_(part.view(real.shape))
             parameter.grad = gradient if dense else gradient.to_sparse(1)
-
-
-def _gradient_dtype(parameter: Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
 class DeviceSums:
@@ -86,7 +83,7 @@ class DeviceSums:
     ) -> None:
         banks: dict[tuple[torch.device, torch.dtype], _Bank] = {}
         for parameter in filter(lambda p: p.requires_grad, parameters):
-            wide = _gradient_dtype(parameter).to_real() == torch.float64
+            wide = gradient_dtype(parameter).to_real() == torch.float64
             key = parameter.device, torch.float64 if wide else torch.float32
             banks.setdefault(key, _Bank(*key, [])).parameters.append(parameter)
         self._banks = list(banks.values())

@@ -13,7 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from ripstop import _core, moments
 from ripstop.moments import Loan, Slot
-from ripstop.tensors import is_dense
+from ripstop.tensors import gradient_dtype, is_dense
 
 _MOMENT_NAMES = ((), ("momentum_buffer",), ("exp_avg", "exp_avg_sq"))
 _LEFT_ALONE = (_core.UpdateRule(_core.UpdateMethod.SGD, lr=0), 0, 0, 0, 0, 0, 0)
@@ -88,7 +88,7 @@ def _hindrances(optimizers: Sequence[Optimizer], held: set[Tensor] | None) -> It
 
 
 def _hindrances_of(parameter: Tensor) -> Iterator[str]:
-    for dtype in (parameter.dtype, getattr(parameter, "grad_dtype", None) or parameter.dtype):
+    for dtype in (parameter.dtype, gradient_dtype(parameter)):
         if dtype != torch.float32:
             yield f"a parameter is {str(dtype).removeprefix('torch.')}"
     plain = type(parameter) in (torch.nn.Parameter, Tensor) and parameter.layout == torch.strided

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ripstop import _core
-from ripstop.tensors import DTYPE_NAMES, is_shared
+from ripstop.tensors import DTYPE_NAMES, gradient_dtype, is_shared
 
 RawGradient = tuple[int, list[int] | None] | None
 
@@ -29,7 +29,7 @@ class Gradients:
         return [_describe(total) for total in self._totals.values()]
 
     def _total_for(self, parameter: Tensor) -> Tensor:
-        dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+        dtype = gradient_dtype(parameter)
         total = self._totals.get(parameter)
         wanted = (dtype, parameter.shape, parameter.stride())
         if total is not None and (total.dtype, total.shape, total.stride()) == wanted:

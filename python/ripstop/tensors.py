@@ -55,6 +55,10 @@ def packed(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 def replace_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A copy of nested dicts and lists, with each tensor changed."""
     if isinstance(value, Tensor):

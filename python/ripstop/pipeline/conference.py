@@ -39,7 +39,10 @@ class Conference:
 
     def gather_norms(self, norms: Mapping[int, Tensor]) -> list[Tensor]:
         """Those of all stages, in the order of their keys."""
-        own = [(place, norm.item(), str(norm.dtype)[6:]) for place, norm in norms.items()]
+        own = [
+            (place, norm.item(), str(norm.dtype).removeprefix("torch."))
+            for place, norm in norms.items()
+        ]
         merged: dict[int, Any] = {p: rest for part in self.gather(own) for p, *rest in part}
         return [
             torch.tensor(value, dtype=getattr(torch, dtype), device=self._device)
