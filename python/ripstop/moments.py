@@ -17,6 +17,8 @@ from ripstop.errors import UsageError
 from ripstop.tensors import is_shared, view_at
 
 State = dict[Tensor, Any]
+NAMES = ((), ("momentum_buffer",), ("exp_avg", "exp_avg_sq"))
+"""torch's names for a parameter's moments, by their number."""
 _MOST_STEPS = 2**24  # Where torch's count, a float32, stops too.
 
 

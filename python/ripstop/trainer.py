@@ -13,7 +13,7 @@ from ripstop import data, huggingface, monitor_process, session
 from ripstop.callback import Callback
 from ripstop.errors import StepVoided, UsageError, one_of, whole_number
 from ripstop.evaluation import Weighted
-from ripstop.fused import Meddling
+from ripstop.hindrances import Meddling
 from ripstop.history import Best, History
 from ripstop.job import Engines, Job
 from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ripstop import fused, gradients
+from ripstop import gradients
 from ripstop.errors import UsageError, one_of
+from ripstop.fused import FusedUpdate
+from ripstop.hindrances import Meddling, hindrance_in
 from ripstop.metrics import Goal
 from ripstop.precision import Precision
 from ripstop.step import Step
@@ -27,7 +29,7 @@ class Update:
         clip_norm: float | None,
         precision: Precision,
         *,
-        meddling: fused.Meddling,
+        meddling: Meddling,
         fuse: bool,
         split: bool,
     ) -> None:
@@ -36,7 +38,7 @@ class Update:
         self._plain = [optimizer for optimizer in optimizers if not _needs_closure(optimizer)]
         self._with_closure = [optimizer for optimizer in optimizers if _needs_closure(optimizer)]
         self._optimizers = optimizers
-        self._fused = fused.FusedUpdate(optimizers) if fuse else None
+        self._fused = FusedUpdate(optimizers) if fuse else None
         self._meddling = meddling
         self._hindrance = ""
         self._logged: str | None = None
@@ -63,7 +65,7 @@ class Update:
             self._hindrance = "weights are tied across stages"
         else:
             held = None if step._conference is None else set(step._loop.state.held().values())
-            self._hindrance = self._meddling.find_in(self._optimizers) or fused.hindrance_in(
+            self._hindrance = self._meddling.find_in(self._optimizers) or hindrance_in(
                 self._optimizers, held
             )
         step._fused = not self._hindrance
