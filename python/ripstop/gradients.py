@@ -1,6 +1,6 @@
 """Moves gradients between `.grad` and the core."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -102,22 +102,3 @@ def _describe(total: Tensor) -> tuple[str, int, int]:
     rows = total.shape[0] if _has_rows(total) else 1
     real = total.dtype.to_real()
     return DTYPE_NAMES[real], rows, total.nbytes // real.itemsize // rows
-
-
-def clip_norm(
-    parameters: Sequence[Tensor],
-    limit: float,
-    gather: Callable[[Mapping[int, Tensor]], list[Tensor]] | None = None,
-) -> None:
-    """As torch's clip_grad_norm_, which does not take sparse gradients.
-
-    With a split model, `gather` turns this stage's norms into those of all gradients.
-    """
-    gradients = {place: p.grad for place, p in enumerate(parameters) if p.grad is not None}
-    terms = entries = [g.values() if g.is_sparse else g for g in gradients.values()]
-    if gather is not None:  # The norm of a norm is that number, to the bit.
-        norms = torch._foreach_norm(entries) if entries else ()
-        terms = gather(dict(zip(gradients, norms, strict=True)))
-    scale = (limit / (torch.nn.utils.get_total_norm(terms) + 1e-6)).clamp(max=1.0)
-    for tensor in entries:
-        tensor.mul_(scale.to(tensor.device))

@@ -22,11 +22,12 @@ from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
 from ripstop.pipeline.job import SplitJob
 from ripstop.pipeline.options import Pipeline, Wish
 from ripstop.precision import Precision, PrecisionName
+from ripstop.schedule import Schedule
 from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
 from ripstop.stock_callbacks import AveragedWeights, EarlyStopping
-from ripstop.update import Schedule, Update
+from ripstop.update import Update
 
 T = TypeVar("T")
 StepResult = Tensor | float | Mapping[str, Any] | None

@@ -1,21 +1,17 @@
-"""What the Trainer does with a gradient: unscale, clip, step, and schedule."""
+"""What the Trainer does with a gradient: unscale, clip and step."""
 
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ripstop import gradients
-from ripstop.errors import UsageError, one_of
+from ripstop.errors import UsageError
 from ripstop.fused import FusedUpdate
 from ripstop.hindrances import Meddling, hindrance_in
-from ripstop.metrics import Goal
 from ripstop.precision import Precision
 from ripstop.step import Step
 
@@ -121,7 +117,7 @@ class Update:
     def _clip(self, optimizer: Optimizer, step: Step) -> None:
         if self._clip_norm is not None:
             gather = step._conference.gather_norms if step._conference else None
-            gradients.clip_norm(_trained(optimizer), self._clip_norm, gather)
+            _clip_gradients(_trained(optimizer), self._clip_norm, gather)
 
     def _closure(
         self, optimizer: Optimizer, step: Step, compute_again: Callable[[], float]
@@ -136,23 +132,23 @@ class Update:
         return closure
 
 
-class Schedule:
-    def __init__(self, given: Any, interval: str) -> None:
-        one_of("scheduler_interval", interval, ("step", "epoch"))
-        listed = given if isinstance(given, list | tuple) else [given]
-        self.schedulers: list[Any] = [item for item in listed if item is not None]
-        self.on_plateau = [s for s in self.schedulers if isinstance(s, ReduceLROnPlateau)]
-        self._interval = interval
+def _clip_gradients(
+    parameters: Sequence[Tensor],
+    limit: float,
+    gather: Callable[[Mapping[int, Tensor]], list[Tensor]] | None = None,
+) -> None:
+    """As torch's clip_grad_norm_, which does not take sparse gradients.
 
-    def after(self, interval: str) -> None:
-        for scheduler in self.schedulers if interval == self._interval else ():
-            if scheduler not in self.on_plateau:
-                scheduler.step()
-
-    def after_validation(self, validation: Mapping[str, float]) -> None:
-        for scheduler in self.on_plateau:
-            name = "loss" if scheduler.mode == "min" else "accuracy"
-            scheduler.step(Goal("ReduceLROnPlateau", name, None).value_in(validation))
+    With a split model, `gather` turns this stage's norms into those of all gradients.
+    """
+    gradients = {place: p.grad for place, p in enumerate(parameters) if p.grad is not None}
+    terms = entries = [g.values() if g.is_sparse else g for g in gradients.values()]
+    if gather is not None:  # The norm of a norm is that number, to the bit.
+        norms = torch._foreach_norm(entries) if entries else ()
+        terms = gather(dict(zip(gradients, norms, strict=True)))
+    scale = (limit / (torch.nn.utils.get_total_norm(terms) + 1e-6)).clamp(max=1.0)
+    for tensor in entries:
+        tensor.mul_(scale.to(tensor.device))
 
 
 def _check_for_stages(optimizer: Optimizer) -> None:
