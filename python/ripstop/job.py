@@ -175,7 +175,7 @@ class Job:
                 current.worker.threads_for(_core.MAX_WORKERS)
             self._session, self._core = current, _core.Job(current.worker, self._carried, options)
         current.state_environment(devices.configure(self._devices(), exact=self._exact))
-        current.apply_threads()
+        current.apply_threads()  # Already for the samples that the call's fingerprint loads.
         return current, self._core
 
     @property

@@ -1,7 +1,7 @@
 """Takes a Trainer and its data to the workers that `fit(workers=)` starts.
 
-This is the only use of pickle between processes that are not forks. It goes through an anonymous
-memory file, from the caller to its own children.
+Outside compat/, this is the only use of pickle between processes that are not forks. It goes
+through an anonymous memory file, from the caller to its own children.
 """
 
 import copyreg

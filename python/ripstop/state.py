@@ -69,7 +69,7 @@ class CarriedState:
         """Likewise for the buffers."""
         return [slot for slot in slots_of(self.model) if self._holds(f"model.{slot.name}")]
 
-    # A split model's state overrides the next four.
+    # A split model's state overrides the next five.
 
     def weights(self) -> dict[str, Tensor]:
         """The part of the model's state_dict that this worker has."""

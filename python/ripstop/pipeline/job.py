@@ -85,6 +85,7 @@ class SplitJob(Job):
                 for step in steps:
                     assert state.stage is not None
                     state.narrow()
+                    # Anew, since the stage and the parameters can change between steps.
                     step._conference = Conference(step._loop.core, state.stage, state.parameters())
                     yield step
         finally:
