@@ -48,7 +48,7 @@ def _attachments(optimizers: Sequence[Optimizer]) -> Iterator[str]:
             yield f"{name} has hooks"
 
 
-def hindrance_in(optimizers: Sequence[Optimizer], held: set[Tensor] | None = None) -> str:
+def hindrance_in(optimizers: Sequence[Optimizer], held: set[Tensor] | None) -> str:
     """What keeps these from the fused update, or "". It follows from the carried state alone.
 
     A stage looks only at the parameters that it has `held`.

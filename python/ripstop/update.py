@@ -135,7 +135,7 @@ class Update:
 def _clip_gradients(
     parameters: Sequence[Tensor],
     limit: float,
-    gather: Callable[[Mapping[int, Tensor]], list[Tensor]] | None = None,
+    gather: Callable[[Mapping[int, Tensor]], list[Tensor]] | None,
 ) -> None:
     """As torch's clip_grad_norm_, which does not take sparse gradients.
 
