@@ -4,8 +4,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ripstop.batch_norm import SharedBatchNorm
 from ripstop.compat.apex.errors import ApexError
-from ripstop.compat.batch_norm import SharedBatchNorm
 
 
 class SyncBatchNorm(SharedBatchNorm):

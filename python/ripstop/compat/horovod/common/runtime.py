@@ -55,7 +55,7 @@ class Runtime:
         core = wire = None
         with ExitStack() as cleanup:
             if spans_hosts:
-                from ripstop.compat.horovod.common.wire import Wire
+                from ripstop.named_wire import Wire
 
                 wire = Wire(self._gloo, ranks, tag=number)
                 cleanup.callback(wire.close)

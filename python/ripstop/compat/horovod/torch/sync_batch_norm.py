@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ripstop.compat.batch_norm import SharedBatchNorm
+from ripstop.batch_norm import SharedBatchNorm
 from ripstop.compat.horovod.common import basics
 from ripstop.compat.horovod.torch.collectives import allreduce
 
