@@ -5,18 +5,13 @@ calls `install()`.
 """
 
 import os
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from ripstop import startup
-from ripstop.compat import aliases
+from ripstop.compat import aliases, detection
 from ripstop.compat.fabric import environment
 
 __all__ = ["install"]
-
-_FABRIC_NAMES = re.compile(rb"\b(fabric_model|pth_parameter_mgr|FABRIC_HOME)\b")
-_IMPORTS = re.compile(rb"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
 
 
 def install() -> None:
@@ -36,18 +31,5 @@ def _add_aliases() -> None:
 def _prepare(script: Path) -> None:
     """As `install`, but names such as DATA_DIR are left alone for scripts that do not need them."""
     _add_aliases()
-    if _mentions(script, _FABRIC_NAMES):
+    if detection.uses_fabric(script):
         environment.set_defaults()
-
-
-def _mentions(script: Path, names: re.Pattern[bytes]) -> bool:
-    return any(names.search(source) for source in _sources(script))
-
-
-def _sources(script: Path) -> Iterator[bytes]:
-    """Those of the script, and of the files beside it that it imports."""
-    files = [script]
-    for file in files:
-        yield (source := file.read_bytes())
-        neighbours = (script.with_name(f"{name.decode()}.py") for name in _IMPORTS.findall(source))
-        files += [path for path in set(neighbours) if path.is_file() and path not in files]

@@ -1,15 +1,14 @@
 """`python -m ripstop.compat script.py ARGS`: plain Python, with the old module names."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
 
 from ripstop import compat
+from ripstop.compat import detection
 from ripstop.launch import rendezvous
 
 _USAGE = "usage: python -m ripstop.compat (SCRIPT | -m MODULE) [ARGS ...]"
-_RANKED_NAMES = re.compile(rb"\b(import|from)\s+(horovod|apex)\b")
 
 
 def main() -> None:
@@ -25,8 +24,8 @@ def main() -> None:
     del sys.argv[0]
     script = Path(sys.argv[0]).resolve()
     sys.path[0] = str(script.parent)
-    has_ranks = rendezvous.launched() or compat._mentions(script, _RANKED_NAMES)
-    if has_ranks and not compat._mentions(script, compat._FABRIC_NAMES):
+    has_ranks = rendezvous.launched() or detection.uses_ranks(script)
+    if has_ranks and not detection.uses_fabric(script):
         compat._add_aliases()  # One seed for all ranks would change what such a script does.
     else:
         from ripstop import randomness
