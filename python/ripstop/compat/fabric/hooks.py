@@ -9,8 +9,8 @@ from torch.utils.data import default_collate
 
 import ripstop
 from ripstop import session
+from ripstop.compat.calls import call_method
 from ripstop.compat.fabric import attributes, results
-from ripstop.compat.fabric.loggers import call
 from ripstop.compat.fabric.steps import Steps
 
 _GIVEN = ("model", "params")
@@ -72,12 +72,12 @@ class Hooks(ripstop.Callback):
     def _tell_worker_logger(self, method: str) -> None:
         is_worker = not session.current().worker.is_monitor
         if self.steps.logger is not None and self.worker_logger_begins_and_ends and is_worker:
-            call(self.steps.logger.target, method)
+            call_method(self.steps.logger.target, method)
 
     def _call(self, method: str, *arguments: Any) -> None:
         self._state = None
         for callback in self.callbacks:
-            call(callback, method, *arguments)
+            call_method(callback, method, *arguments)
 
     def _warn_of_stray_schedulers(self) -> None:
         carried = [item.scheduler for item in self.schedulers]

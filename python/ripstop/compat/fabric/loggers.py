@@ -9,21 +9,12 @@ from typing import Any
 from torch import nn
 
 import ripstop
+from ripstop.compat.calls import call_method
 from ripstop.compat.fabric import attributes
 from ripstop.compat.fabric.callbacks import LoggerCallback
 from ripstop.errors import UsageError
 
 _METHODS = ("log_train_metrics", "log_test_metrics", "on_train_begin", "on_train_end")
-
-
-def call(owner: object, name: str, *arguments: Any) -> None:
-    """Calls the method if there is one, with as many of the arguments as it takes."""
-    if (method := getattr(owner, name, None)) is None:
-        return
-    kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        arguments = arguments[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
-    method(*arguments)
 
 
 def _own_parameters(logger: object, name: str) -> list[inspect.Parameter] | None:
@@ -80,7 +71,7 @@ class Logger:
         older = numbers.get("loss", math.nan), numbers.get("accuracy", math.nan), iteration, worker
         newer = (numbers, iteration, epoch, workers)[: 4 if training else 3]
         name = "log_train_metrics" if training else "log_test_metrics"
-        call(self.target, name, *(newer if self._newer else older))
+        call_method(self.target, name, *(newer if self._newer else older))
 
 
 class DriverLogger(ripstop.Monitor):
@@ -89,7 +80,7 @@ class DriverLogger(ripstop.Monitor):
         self._epoch = 0
 
     def on_train_begin(self) -> None:
-        call(self._logger.target, "on_train_begin")
+        call_method(self._logger.target, "on_train_begin")
 
     def on_step(self, event: dict[str, Any]) -> None:
         self._epoch = event["epoch"]
@@ -103,7 +94,7 @@ class DriverLogger(ripstop.Monitor):
         self._logger.log(metrics, epoch=self._epoch, worker=0, **where)
 
     def on_train_end(self) -> None:
-        call(self._logger.target, "on_train_end")
+        call_method(self._logger.target, "on_train_end")
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "attributes": self._logger.gathered()}

@@ -1,8 +1,7 @@
 """What the plans of both generations have in common, as a plan of Ripstop's."""
 
-import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,13 +15,6 @@ from ripstop.federated.code import MODULE_NAME
 from ripstop.federated.discretion import Refusal
 from ripstop.federated.plan import Plan
 from ripstop.federated.sources import Source
-
-
-def call(function: Callable[..., Any], argument: Any) -> Any:
-    """Many of a plan's methods may take one argument, or none."""
-    kinds = (p.kind for p in inspect.signature(function).parameters.values())
-    takes = any(kind <= inspect.Parameter.VAR_POSITIONAL for kind in kinds)
-    return function(argument) if takes else function()
 
 
 def import_dependencies(plan: object, lines: Iterable[str]) -> None:

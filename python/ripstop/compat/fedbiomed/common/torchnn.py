@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ripstop.compat.fedbiomed.adapter import Adapter, call, import_dependencies
+from ripstop.compat.calls import call
+from ripstop.compat.fedbiomed.adapter import Adapter, import_dependencies
 from ripstop.federated.discretion import Refusal
 
 
