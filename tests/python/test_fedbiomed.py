@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 import ripstop
 from federation import SIZES, Home, table_of, write_mnist, write_table
 from harness import assert_same_bits
-from ripstop.compat.fedbiomed.common import metrics
+from ripstop.compat.fedbiomed import scoring
 from ripstop.compat.fedbiomed.common.optimizers import Optimizer, declearn
 from ripstop.compat.fedbiomed.researcher import aggregators, strategies
 from ripstop.compat.fedbiomed.researcher.experiment import Experiment as Experiment3
@@ -472,12 +472,12 @@ def test_images_and_mnist_come_as_tensors_and_data_sets_come_and_go(home, plans,
 def test_class_metrics_are_over_all_held_out_samples(name, options, expected):
     outputs, targets = torch.eye(3)[[0, 1, 1, 1, 0]], torch.tensor([0, 0, 1, 1, 2])
     pairs = [(outputs[:2], targets[:2]), (outputs[2:], targets[2:])]
-    assert metrics.measure(name, pairs, options) == pytest.approx(expected)
+    assert scoring.measure(name, pairs, options) == pytest.approx(expected)
 
 
 def test_regression_metrics():
     pairs = [(torch.tensor([[1.0], [2.0], [5.0]]), torch.tensor([1.0, 2.0, 3.0]))]
     names = "MEAN_SQUARE_ERROR", "MEAN_ABSOLUTE_ERROR", "EXPLAINED_VARIANCE"
-    assert [metrics.measure(name, pairs, {}) for name in names] == pytest.approx(
+    assert [scoring.measure(name, pairs, {}) for name in names] == pytest.approx(
         [4 / 3, 2 / 3, -1 / 3]
     )

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
 
+from ripstop.compat.fedbiomed import scoring
 from ripstop.compat.fedbiomed.arguments import refusal_of_loader_args
-from ripstop.compat.fedbiomed.common import metrics
 from ripstop.compat.fedbiomed.common.datamanager import DataManager
 from ripstop.federated import files
 from ripstop.federated.code import MODULE_NAME
@@ -70,14 +70,14 @@ class Adapter(Plan):
         return loss
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, float]:
-        return metrics.named(self.theirs.testing_step(*_pair(batch)))
+        return scoring.named(self.theirs.testing_step(*_pair(batch)))
 
     def evaluate(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float | Tensor]:
         if hasattr(self.theirs, "testing_step"):
             return super().evaluate(model, batches)
         name = self.training_args["test_metric"] or "ACCURACY"
         pairs = [(model(data).cpu(), target.cpu()) for data, target in map(_pair, batches)]
-        return {name: metrics.measure(name, pairs, self.training_args["test_metric_args"])}
+        return {name: scoring.measure(name, pairs, self.training_args["test_metric_args"])}
 
     def finish(self, model: nn.Module) -> None:
         if hasattr(self.theirs, "postprocess"):
