@@ -10,6 +10,17 @@ from torch import nn, optim
 from ripstop.compat.fabric import conf
 from ripstop.errors import UsageError
 
+__all__ = [
+    "getEpoch",
+    "getLearningRate",
+    "getOptimizer",
+    "getTestBatchSize",
+    "getTestData",
+    "getTrainBatchSize",
+    "getTrainData",
+    "getValData",
+]
+
 # Scripts put their folder first, import this, and may then put others before it.
 # Through the environment, workers that `train` starts know it too.
 _FIRST_ON_PATH = os.environ.setdefault("RIPSTOP_CONF_DIR", os.path.abspath(sys.path[0]))

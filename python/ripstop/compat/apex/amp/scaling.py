@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ripstop.compat.apex.amp.masters import Masters
 from ripstop.compat.apex.amp.scaler import LossScaler
 from ripstop.compat.apex.errors import ApexError
-from ripstop.compat.horovod.torch.optimizer import Distributed
+from ripstop.compat.horovod.torch.optimizer import _Distributed
 
 
 class Scaling:
@@ -101,7 +101,7 @@ def unscale(scalings: Sequence[Scaling], scaler: LossScaler) -> bool:
     """After a backward pass. Returns whether it overflowed, which a fixed scale never asks."""
     in_place: dict[Tensor, None] = {}
     for_masters: dict[Tensor, Tensor] = {}
-    horovods = [each._optimizer for each in scalings if isinstance(each._optimizer, Distributed)]
+    horovods = [each._optimizer for each in scalings if isinstance(each._optimizer, _Distributed)]
     for optimizer in horovods:
         optimizer._finish_backward()
     for scaling in scalings:

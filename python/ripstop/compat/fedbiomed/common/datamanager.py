@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
-from ripstop.compat.fedbiomed.common.dataset import NodeDataset
+from ripstop.compat.fedbiomed.common.dataset import _NodeDataset
 from ripstop.federated.sources import Source
 
 
@@ -19,6 +19,6 @@ class DataManager:
         self._loader_args = kwargs
 
     def _dataset_at(self, source: Source) -> Dataset[Any]:
-        if isinstance(self._dataset, NodeDataset):
+        if isinstance(self._dataset, _NodeDataset):
             self._dataset._open(source)
         return self._dataset

@@ -13,7 +13,7 @@ from ripstop.federated.sources import Column, Source
 _Transform = Callable[[Tensor], Any] | None
 
 
-class NodeDataset(Dataset[tuple[Any, ...]]):
+class _NodeDataset(Dataset[tuple[Any, ...]]):
     """Transforms get tensors."""
 
     _KIND = ""
@@ -43,15 +43,15 @@ class NodeDataset(Dataset[tuple[Any, ...]]):
         return tuple(_usual(item if change is None else change(item)) for change, item in pairs)
 
 
-class MnistDataset(NodeDataset):
+class MnistDataset(_NodeDataset):
     _KIND = "mnist"
 
 
-class ImageFolderDataset(NodeDataset):
+class ImageFolderDataset(_NodeDataset):
     _KIND = "images"
 
 
-class TabularDataset(NodeDataset):
+class TabularDataset(_NodeDataset):
     _KIND = "csv"
 
     def __init__(

@@ -8,8 +8,9 @@ from typing import Any
 
 from ripstop import _core
 from ripstop._core import Kind, Reduction
+from ripstop.compat.horovod.common import runtime
 from ripstop.compat.horovod.common.exceptions import HorovodInternalError
-from ripstop.compat.horovod.common.process_sets import ProcessSet, core_of
+from ripstop.compat.horovod.common.process_sets import ProcessSet
 from ripstop.errors import JobFailed, MismatchError, UsageError, whole_number
 
 __all__ = ["Kind", "Reduction", "poll", "reduction", "run_all", "submit", "synchronize"]
@@ -42,6 +43,21 @@ def reduction(op: int | None, average: bool | None = None) -> Reduction:
     except ValueError:
         choices = ", ".join(f"hvd.{each.name}" for each in Reduction)
         raise UsageError(f"op must be one of {choices}, but is {op!r}.") from None
+
+
+def _core_of(process_set: ProcessSet) -> _core.ProcessSet:
+    """Raises UsageError unless this rank can run operations in the set."""
+    active = runtime.current()
+    if not isinstance(process_set, ProcessSet):
+        raise UsageError(f"process_set must be a ProcessSet, but is {process_set!r}.")
+    if process_set.process_set_id is None:
+        raise UsageError(f"{process_set} is not registered. Give it to init or add_process_set.")
+    core = active.sets[process_set.process_set_id].core
+    if core is None:
+        raise UsageError(
+            f"rank {active.meeting.rank} is no member of {process_set}. Ask its included() first."
+        )
+    return core
 
 
 def _factor(name: str, value: Any) -> float:
@@ -77,7 +93,7 @@ def submit(
     `memory` is kept for as long as the operands may be touched, and `finish` makes the result of
     `synchronize`. With `blocking`, the caller goes there at once, so no other thread is woken.
     """
-    core = core_of(process_set)
+    core = _core_of(process_set)
     if name is not None and not isinstance(name, str):
         raise UsageError(f"name must be a string, but is {name!r}.")
     operation = core.submit(

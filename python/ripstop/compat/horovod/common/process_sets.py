@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from ripstop import _core
 from ripstop.compat.horovod.common import runtime
 from ripstop.errors import UsageError, whole_number
 
@@ -37,18 +36,3 @@ class ProcessSet:
 
 
 global_process_set = ProcessSet([])
-
-
-def core_of(process_set: ProcessSet) -> _core.ProcessSet:
-    """Raises UsageError unless this rank can run operations in the set."""
-    active = runtime.current()
-    if not isinstance(process_set, ProcessSet):
-        raise UsageError(f"process_set must be a ProcessSet, but is {process_set!r}.")
-    if process_set.process_set_id is None:
-        raise UsageError(f"{process_set} is not registered. Give it to init or add_process_set.")
-    core = active.sets[process_set.process_set_id].core
-    if core is None:
-        raise UsageError(
-            f"rank {active.meeting.rank} is no member of {process_set}. Ask its included() first."
-        )
-    return core

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ripstop.compat.horovod.common.operations import Kind, Reduction, reduction, synchronize
 from ripstop.compat.horovod.common.process_sets import ProcessSet, global_process_set
-from ripstop.compat.horovod.torch.compression import Compression, Compressor, check_compressor
+from ripstop.compat.horovod.torch.compression import Compression, Compressor, _check_compressor
 from ripstop.compat.horovod.torch.gradients import Call
 from ripstop.compat.horovod.torch.submission import run, submit
 from ripstop.errors import UsageError
@@ -24,7 +24,7 @@ def _compressed(
 ) -> list[Tensor]:
     if compression is Compression.none or not all(isinstance(each, Tensor) for each in tensors):
         return list(call(tensors))  # Which refuses all but tensors.
-    check_compressor(compression)
+    _check_compressor(compression)
     pairs = [compression.compress(tensor) for tensor in tensors]
     outputs = call([small for small, _ in pairs])
     return [

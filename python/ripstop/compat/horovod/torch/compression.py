@@ -42,6 +42,6 @@ class Compression:
     fp16 = FP16Compressor
 
 
-def check_compressor(given: object) -> None:
+def _check_compressor(given: object) -> None:
     if not (hasattr(given, "compress") and hasattr(given, "decompress")):
         raise UsageError(f"compression must be such as hvd.Compression.fp16, but is {given!r}.")

@@ -16,7 +16,7 @@ from ripstop.compat.horovod.common import operations, runtime
 from ripstop.compat.horovod.common.operations import Reduction
 from ripstop.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from ripstop.compat.horovod.torch.collectives import allreduce
-from ripstop.compat.horovod.torch.compression import Compression, Compressor, check_compressor
+from ripstop.compat.horovod.torch.compression import Compression, Compressor, _check_compressor
 from ripstop.compat.horovod.torch.reducer import Method, Reducer
 from ripstop.compat.notices import no_effect
 from ripstop.errors import UsageError, whole_number
@@ -32,7 +32,7 @@ def _numbered(parameters: Sequence[Tensor], start: int = 0) -> dict[Tensor, str]
     return {each: f"parameter {index}" for index, each in enumerate(parameters) if index >= start}
 
 
-class Distributed(Optimizer):
+class _Distributed(Optimizer):
     """Comes before the script's class in the bases of a new one."""
 
     _method: Method
@@ -56,7 +56,7 @@ class Distributed(Optimizer):
         return bool(allreduce(flag, name="amp's overflow", op=Reduction.Max, process_set=ranks))
 
 
-class _Averaging(Distributed):
+class _Averaging(_Distributed):
     _reducer: Reducer
     _skipping = False
 
@@ -131,7 +131,7 @@ class _Averaging(Distributed):
         self._reducer.add(_numbered(_parameters(self), known))
 
 
-class _Adaptive(Distributed):
+class _Adaptive(_Distributed):
     """Adasum combines the steps that the ranks would each take, and not their gradients."""
 
     _names: dict[Tensor, str]
@@ -204,7 +204,7 @@ def _groups(groups: Any, parameters: Iterable[Tensor]) -> list[list[Tensor]]:
     return groups
 
 
-def _extended(optimizer: Optimizer, mixin: type[Distributed], method: Method) -> Any:
+def _extended(optimizer: Optimizer, mixin: type[_Distributed], method: Method) -> Any:
     """An instance of a new subclass, which shares the groups and the state of `optimizer`."""
     base = type(optimizer)
     extended: Any = object.__new__(type(base.__name__, (mixin, base), {}))
@@ -238,11 +238,11 @@ def DistributedOptimizer(
     op = operations.reduction(op)
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"optimizer must be a torch optimizer, but is {optimizer!r}.")
-    if isinstance(optimizer, Distributed):
+    if isinstance(optimizer, _Distributed):
         raise UsageError("this is a DistributedOptimizer already. Wrap an optimizer only once.")
     if hasattr(optimizer, "_amp_scaling"):
         raise UsageError("call hvd.DistributedOptimizer before amp.initialize.")
-    check_compressor(compression)
+    _check_compressor(compression)
     if not isinstance(process_set, ProcessSet):
         raise UsageError(f"process_set must be a ProcessSet, but is {process_set!r}.")
     if not (isinstance(gradient_predivide_factor, Real) and gradient_predivide_factor > 0):

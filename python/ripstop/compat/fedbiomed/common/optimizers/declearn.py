@@ -4,16 +4,16 @@ from ripstop.errors import real_number
 from ripstop.federated.aggregators import ServerStep
 
 
-class Module:
+class _Module:
     _step: ServerStep
 
 
-class MomentumModule(Module):
+class MomentumModule(_Module):
     def __init__(self, beta: float = 0.9) -> None:
         self._step = ServerStep("momentum", beta1=real_number("beta", beta, 0, 1))
 
 
-class AdamModule(Module):
+class AdamModule(_Module):
     _RULE = "adam"
 
     def __init__(self, beta_1: float = 0.9, beta_2: float = 0.99, *, eps: float = 1e-7) -> None:

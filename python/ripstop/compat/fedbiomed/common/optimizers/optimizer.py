@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ripstop.compat.fedbiomed.common.optimizers.declearn import Module
+from ripstop.compat.fedbiomed.common.optimizers.declearn import _Module
 from ripstop.errors import UsageError, real_number
 from ripstop.federated.aggregators import ServerStep
 
@@ -13,11 +13,11 @@ class Optimizer:
         self,
         lr: float,
         decay: float = 0.0,
-        modules: Sequence[Module] | None = None,
+        modules: Sequence[_Module] | None = None,
         regularizers: Sequence[object] | None = None,
     ) -> None:
         modules = list(modules or ())
-        if regularizers or len(modules) > 1 or not all(isinstance(m, Module) for m in modules):
+        if regularizers or len(modules) > 1 or not all(isinstance(m, _Module) for m in modules):
             raise UsageError(
                 "an Optimizer can have one AdamModule, YogiModule or MomentumModule, and no "
                 "regularizers. For anything else, write an Aggregator."
