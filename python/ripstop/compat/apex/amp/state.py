@@ -12,7 +12,7 @@ from ripstop.compat.apex.errors import ApexError
 class AmpState:
     initialized: bool = False
     verbosity: int = 1
-    loss_scalers: list[LossScaler] = field(default_factory=list)  # None at all if amp is disabled.
+    loss_scalers: list[LossScaler] = field(default_factory=list)  # Empty if amp is disabled.
     casting_devices: set[str] = field(default_factory=set)  # The types of the O1 models' devices.
 
     def scalers_for(self, call: str) -> list[LossScaler]:

@@ -1,4 +1,4 @@
-"""`apex.optimizers`: Ripstop's kernels on CPUs, and torch's multi-tensor operations elsewhere."""
+"""`apex.optimizers`: Ripstop's kernels for fp32 on CPUs, else torch's multi-tensor operations."""
 
 from ripstop.compat.apex.optimizers.fused_adam import FusedAdam
 from ripstop.compat.apex.optimizers.fused_lamb import FusedLAMB

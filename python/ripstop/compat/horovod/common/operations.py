@@ -153,7 +153,7 @@ def run_all(waits: Iterable[Callable[[], object]]) -> None:
 
 
 def forget_all() -> None:
-    """Drops the handles of process sets that have all been closed."""
+    """Drops every handle. All process sets must have been closed."""
     global _oldest_handle
     _oldest_handle = next(_handles)
     _pending.clear()

@@ -1,4 +1,4 @@
-"""`DistributedOptimizer` for the optimizers of TensorFlow 1."""
+"""`DistributedOptimizer`, and its wrappers for the optimizers of TensorFlow 1."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -2,7 +2,7 @@
 
 A form that ends in `_` works in place. One with `async` returns a handle for `poll` and
 `synchronize`, and its tensors must be left alone until then. A `grouped` one takes a list, which
-ranks match as a whole. The remaining forms are differentiable.
+ranks match as a whole. Those that are neither in place nor `async` are differentiable.
 """
 
 from collections.abc import Callable, Sequence
