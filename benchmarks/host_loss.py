@@ -4,7 +4,6 @@ One job of the `cnn` workload lives through all faults, and is made whole again 
 """
 
 import argparse
-import json
 import os
 import random
 import subprocess
@@ -14,15 +13,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from statistics import median
-from typing import Any
 
 import summary
-from launchers import ENVIRONMENT, HERE, TIMEOUT_S, launch, ripstop_run_on
+from launchers import ENVIRONMENT, HERE, TIMEOUT_S, Event, events_in, launch, ripstop_run_on
 from namespaces import Network
 
 HOSTS = (1, 2, 3)
-Event = dict[str, Any]
 
 
 class Job:
@@ -38,10 +34,7 @@ class Job:
         return self._stack.enter_context(launch(line, log, self._network.prefix(host)))
 
     def _events(self, host: int) -> list[Event]:
-        log = self._folder / str(host) / "events.jsonl"
-        return (
-            [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
-        )
+        return events_in(self._folder / str(host))
 
     def _wait_for(
         self, host: int, *, since: float, until: Callable[[Event], bool], kind: str = "step"
@@ -98,7 +91,7 @@ def main() -> None:
         [
             "goes silent" if silent else "is killed",
             "the coordinator's" if chair else "another",
-            f"{median(times_s):.2f} ({min(times_s):.2f} to {max(times_s):.2f})",
+            summary.spread(times_s, digits=2),
         ]
         for (silent, chair), times_s in pauses_s.items()
     ]

@@ -1,11 +1,13 @@
-"""Starting and stopping contenders, all under the same settings."""
+"""Starting, following and stopping contenders, all under the same settings."""
 
+import json
 import secrets
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from namespaces import Network
 
@@ -13,15 +15,20 @@ HERE = Path(__file__).resolve().parent
 WORKERS = 2
 TIMEOUT_S = 180
 
-# By default glibc returns large blocks to the kernel, and page faults on fresh gradients then
-# decide the result. Ripstop's workers have it keep what is freed. With these, all contenders do.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
-ENVIRONMENT = ALLOCATOR | {
+ENVIRONMENT_WITH_OWN_ALLOCATOR = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "RIPSTOP_DEVICES": "cpu",
     "RIPSTOP_TOKEN": secrets.token_hex(32),
 }
+# By default glibc returns large blocks to the kernel, and page faults on fresh gradients then
+# decide the result. Ripstop's workers have it keep what is freed. With these, all contenders do.
+ENVIRONMENT = ENVIRONMENT_WITH_OWN_ALLOCATOR | {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+}
+
+Event = dict[str, Any]
 
 
 def ripstop_run(folder: Path, workers: int = WORKERS) -> list[str]:
@@ -59,3 +66,10 @@ def launch(
         except subprocess.TimeoutExpired:
             launcher.kill()
             launcher.wait()
+
+
+def events_in(folder: Path) -> list[Event]:
+    """Return a job's events so far, without a line that is still being written."""
+    log = folder / "events.jsonl"
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    return [json.loads(line) for line in lines]

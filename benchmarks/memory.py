@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import summary
-from launchers import ALLOCATOR, ENVIRONMENT
+from launchers import ENVIRONMENT_WITH_OWN_ALLOCATOR
 from step_time import RIPSTOP, start
 from step_time_torch import DEFAULT_DDP, Setting
 
@@ -31,7 +31,7 @@ def summed_pss_mb() -> float:
 
 def main() -> None:
     # Each contender keeps its own allocator settings, since those decide what memory is held.
-    os.environ.update({k: v for k, v in ENVIRONMENT.items() if k not in ALLOCATOR})
+    os.environ.update(ENVIRONMENT_WITH_OWN_ALLOCATOR)
     rows = []
     # One at a time, and DDP last, because its fork server stays.
     for contender in (RIPSTOP, DEFAULT_DDP):

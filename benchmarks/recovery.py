@@ -5,7 +5,6 @@ to lose a worker while the other job is paused. The table goes to standard outpu
 """
 
 import argparse
-import json
 import os
 import random
 import signal
@@ -18,12 +17,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
-from typing import Any
 
 import summary
 from gate import Gate
-from launchers import ENVIRONMENT, HERE, TIMEOUT_S, WORKERS, launch, ripstop_run
+from launchers import ENVIRONMENT, HERE, TIMEOUT_S, WORKERS, events_in, launch, ripstop_run
 
 TORCHRUN, RIPSTOP = "torchrun", "Ripstop"
 MONITOR_INTERVAL_S = 0.01  # A tenth of torchrun's default.
@@ -45,7 +42,7 @@ class Contender:
     ) -> None:
         self._name = name
         self._launcher = launcher
-        self._log = folder / "events.jsonl"
+        self._folder = folder
         self._gate = gate
 
     def pause_when_whole(self, *, joins: int, since: int) -> float:
@@ -60,7 +57,7 @@ class Contender:
 
     def kill(self, *, victim: int, delay_s: float) -> Recovery:
         """Resume the job, kill a worker (0 is the first, 1 the second), and see it recover."""
-        before = self._events()
+        before = events_in(self._folder)
         gone = {event["worker"] for event in before if event["event"] == "leave"}
         joins = [e for e in before if e["event"] == "join" and e["worker"] not in gone]
         pid = sorted(joins, key=lambda event: event["worker"])[-WORKERS:][victim]["pid"]
@@ -77,15 +74,11 @@ class Contender:
         joined = self.pause_when_whole(joins=1 if self._name == RIPSTOP else WORKERS, since=noticed)
         return Recovery(next_step_s=stepped - killed, replaced_s=joined - killed)
 
-    def _events(self) -> list[dict[str, Any]]:
-        lines = self._log.read_text().split("\n")[:-1] if self._log.exists() else []
-        return [json.loads(line) for line in lines]
-
     def _wait_for(self, kind: str, *, since: int) -> tuple[int, float]:
         """Return the position and time of the first such event at or after a position."""
         deadline = time.monotonic() + TIMEOUT_S
         while self._launcher.poll() is None and time.monotonic() < deadline:
-            for position, event in enumerate(self._events()[since:], since):
+            for position, event in enumerate(events_in(self._folder)[since:], since):
                 if event["event"] == kind:
                     return position, event["time"]
             time.sleep(0.2)  # Events carry their own times, so slow polling costs no accuracy.
@@ -144,7 +137,7 @@ def measure(names: list[str], *, kills: int) -> dict[str, list[Recovery]]:
 
 def row(label: str, torchrun_s: list[float], ripstop_s: list[float]) -> list[str]:
     """Format the contenders' medians and ranges, then their ratio."""
-    spreads = [f"{median(s):.3f} ({min(s):.3f} to {max(s):.3f})" for s in (torchrun_s, ripstop_s)]
+    spreads = [summary.spread(s, digits=3) for s in (torchrun_s, ripstop_s)]
     return [label, *spreads, summary.ratio(torchrun_s, ripstop_s)]
 
 

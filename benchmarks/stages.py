@@ -17,7 +17,15 @@ from statistics import median
 from safetensors.torch import save_file
 
 import summary
-from launchers import ALLOCATOR, ENVIRONMENT, HERE, TIMEOUT_S, launch, ripstop_run
+from launchers import (
+    ENVIRONMENT,
+    ENVIRONMENT_WITH_OWN_ALLOCATOR,
+    HERE,
+    TIMEOUT_S,
+    events_in,
+    launch,
+    ripstop_run,
+)
 from stages_workers import LAYER, Plan, roberta
 from turns import Turns
 
@@ -44,8 +52,7 @@ def contender(plan: Plan, *, ours: bool) -> Iterator[Turns]:
 
 
 def cut_in(run: Path) -> int:
-    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
-    stages = next(event["stages"] for event in events if event["event"] == "split")
+    stages = next(event["stages"] for event in events_in(run) if event["event"] == "split")
     return int(stages[1]["first_layer"].removeprefix(LAYER))
 
 
@@ -103,7 +110,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--only", choices=["speed", "memory"])
     options = parser.parse_args()
-    os.environ.update({k: v for k, v in ENVIRONMENT.items() if k not in ALLOCATOR})
+    os.environ.update(ENVIRONMENT_WITH_OWN_ALLOCATOR)
     with tempfile.TemporaryDirectory(prefix="ripstop-bench-") as folder:
         if options.only != "speed":
             print(f"### Memory of a stage\n\n{measure_memory(Path(folder))}\n", flush=True)

@@ -28,6 +28,11 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
     return f"{of_medians(rounds):.2f} ({low:.2f} to {high:.2f})"
 
 
+def spread(values: Sequence[float], *, digits: int) -> str:
+    """Format the median and the range."""
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Format a Markdown table whose columns also line up on a terminal."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
