@@ -6,10 +6,8 @@ All contenders have the cut that Ripstop chooses, and take turns as in step_time
 import argparse
 import json
 import os
-import random
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
@@ -27,28 +25,20 @@ from launchers import (
     ripstop_run,
 )
 from stages_workers import LAYER, Plan, roberta
-from turns import Turns
+from turns import Turns, interleave, launched
 
 SCRIPT = str(HERE / "stages_workers.py")
 RIPSTOP, SERIAL, TORCH = "Ripstop, 1F1B", "one stage at a time", "torch.distributed.pipelining"
 
 
-@contextmanager
-def contender(plan: Plan, *, ours: bool) -> Iterator[Turns]:
+def contender(plan: Plan, *, ours: bool) -> AbstractContextManager[Turns]:
     script, folder = [SCRIPT, json.dumps(asdict(plan))], Path(f"{plan.address}.run")
     lines = [["stages_workers", script[1], str(rank)] for rank in range(2)]
-    with closing(Turns(Path(plan.address), 2)) as turns, ExitStack() as stack:
-        processes = [
-            stack.enter_context(launch(line, folder.with_suffix(f".{index}.log")))
-            for index, line in enumerate([[*ripstop_run(folder, 2), *script]] if ours else lines)
-        ]
-        try:
-            turns.accept(lambda: all(process.poll() is None for process in processes))
-            yield turns
-        finally:
-            turns.close()
-        if any(statuses := [process.wait(timeout=TIMEOUT_S) for process in processes]):
-            raise RuntimeError(f"a contender exited with {statuses}")
+    launches = [
+        launch(line, folder.with_suffix(f".{index}.log"))
+        for index, line in enumerate([[*ripstop_run(folder, 2), *script]] if ours else lines)
+    ]
+    return launched("a contender", launches, Path(plan.address), 2)
 
 
 def cut_in(run: Path) -> int:
@@ -63,11 +53,7 @@ def measure_speed(folder: Path, rounds: int) -> str:
         turns[TORCH] = stack.enter_context(contender(plan, ours=False))
         plan = replace(plan, address=str(folder / "serial"), pipeline={"schedule": "serial"})
         turns[SERIAL] = stack.enter_context(contender(plan, ours=True))
-        times_s: dict[str, list[float]] = {name: [] for name in turns}
-        rng = random.Random(0)
-        for _ in range(rounds):
-            for name in rng.sample(list(turns), len(turns)):
-                times_s[name].append(turns[name].step_time_s(1))
+        times_s = interleave(turns, rounds=rounds, steps=1)
     rows = [
         [
             name,

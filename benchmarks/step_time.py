@@ -10,7 +10,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import random
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,10 +19,10 @@ from statistics import median
 
 import plot
 import summary
-from launchers import ENVIRONMENT, HERE, TIMEOUT_S, WORKERS, launch, ripstop_run, ripstop_run_on
+from launchers import ENVIRONMENT, HERE, WORKERS, launch, ripstop_run, ripstop_run_on
 from namespaces import Network
 from step_time_torch import DEFAULT_DDP, FLOOR, TUNED_DDP, Setting, core_of, work
-from turns import Turns
+from turns import Turns, interleave, launched
 from workloads import WORKLOADS
 
 RIPSTOP = "Ripstop"
@@ -52,8 +51,7 @@ def start_torch(contender: str, setting: Setting, folder: Path) -> Iterator[Turn
             worker.kill()
 
 
-@contextmanager
-def start_ripstop(setting: Setting, folder: Path) -> Iterator[Turns]:
+def start_ripstop(setting: Setting, folder: Path) -> AbstractContextManager[Turns]:
     """Start a Ripstop job, and require that it ends well."""
     address = folder / "ripstop.socket"
     options = json.dumps(vars(setting) | {"network": None})
@@ -67,18 +65,11 @@ def start_ripstop(setting: Setting, folder: Path) -> Iterator[Turns]:
             )
             for host in (1, 2)
         ]
-    with closing(Turns(address, setting.workers)) as turns, ExitStack() as stack:
-        launchers = [
-            stack.enter_context(launch([*line, *script], folder / f"ripstop-{index}.log", prefix))
-            for index, (prefix, line) in enumerate(agents)
-        ]
-        try:
-            turns.accept(lambda: all(launcher.poll() is None for launcher in launchers))
-            yield turns
-        finally:
-            turns.close()  # The job cannot stop while its workers wait for a turn.
-        if any(statuses := [launcher.wait(timeout=TIMEOUT_S) for launcher in launchers]):
-            raise RuntimeError(f"ripstop run exited with {statuses}")
+    launches = [
+        launch([*line, *script], folder / f"ripstop-{index}.log", prefix)
+        for index, (prefix, line) in enumerate(agents)
+    ]
+    return launched("ripstop run", launches, address, setting.workers)
 
 
 def start(contender: str, setting: Setting, folder: Path) -> AbstractContextManager[Turns]:
@@ -96,12 +87,7 @@ def measure(
         turns = {name: stack.enter_context(start(name, setting, folder)) for name in contenders}
         warm_up_s = {name: turns[name].step_time_s(warm_up_steps) for name in contenders}
         steps = max(2, round(TURN_S / warm_up_s[TUNED_DDP]))
-        times_s: dict[str, list[float]] = {name: [] for name in contenders}
-        rng = random.Random(0)
-        for _ in range(rounds):
-            for name in rng.sample(contenders, len(contenders)):
-                times_s[name].append(turns[name].step_time_s(steps))
-        return times_s
+        return interleave(turns, rounds=rounds, steps=steps)
 
 
 def cells(times_s: dict[str, list[float]]) -> list[str]:

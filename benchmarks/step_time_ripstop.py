@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import ripstop
+from brake import Brake
 from step_time_torch import Setting
-from turns import Brake, Pace
+from turns import Pace
 from workloads import ALL_WORKLOADS
 
 

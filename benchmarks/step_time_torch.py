@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from brake import Brake
 from launchers import WORKERS
 from namespaces import Network
-from turns import Brake, Steps, serve
+from turns import Steps, serve
 from workloads import ALL_WORKLOADS
 
 FLOOR, DEFAULT_DDP, TUNED_DDP = "floor", "default DDP", "tuned DDP"

@@ -5,10 +5,12 @@ line of seconds per step. Closing the socket ends the worker.
 """
 
 import itertools
+import random
 import socket
+import subprocess
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -49,22 +51,6 @@ def serve(address: Path, steps: Steps) -> None:
                 return
 
 
-class Brake:
-    """Makes each micro-batch take `slowdown` times its CPU time, by sleeping before the next."""
-
-    def __init__(self, slowdown: float) -> None:
-        self._slowdown = slowdown
-        self._began_s = self._took_s = 0.0
-
-    def __enter__(self) -> None:
-        if self._slowdown > 1:
-            time.sleep((self._slowdown - 1) * self._took_s)
-        self._began_s = time.thread_time()
-
-    def __exit__(self, *_: object) -> None:
-        self._took_s = time.thread_time() - self._began_s
-
-
 class Turns:
     """The driver's end of the sockets of one contender's workers."""
 
@@ -102,3 +88,32 @@ class Turns:
     def close(self) -> None:
         """End all the workers' loops, at the same step."""
         self._sockets.close()
+
+
+@contextmanager
+def launched(
+    name: str,
+    launches: Iterable[AbstractContextManager[subprocess.Popen[bytes]]],
+    address: Path,
+    workers: int,
+) -> Iterator[Turns]:
+    """Start a contender's processes, and require that they end well."""
+    with closing(Turns(address, workers)) as turns, ExitStack() as stack:
+        processes = [stack.enter_context(launch) for launch in launches]
+        try:
+            turns.accept(lambda: all(process.poll() is None for process in processes))
+            yield turns
+        finally:
+            turns.close()  # A job cannot stop while its workers wait for a turn.
+        if any(statuses := [process.wait(timeout=TIMEOUT_S) for process in processes]):
+            raise RuntimeError(f"{name} exited with {statuses}")
+
+
+def interleave(turns: Mapping[str, Turns], *, rounds: int, steps: int) -> dict[str, list[float]]:
+    """Return each contender's seconds per step in each round, which has a new random order."""
+    times_s: dict[str, list[float]] = {name: [] for name in turns}
+    rng = random.Random(0)
+    for _ in range(rounds):
+        for name in rng.sample(list(turns), len(turns)):
+            times_s[name].append(turns[name].step_time_s(steps))
+    return times_s
