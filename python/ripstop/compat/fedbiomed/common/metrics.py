@@ -26,9 +26,8 @@ def checked(metric: MetricTypes | str | None, options: Mapping[str, Any]) -> str
     """Returns its name."""
     name = metric.name if isinstance(metric, MetricTypes) else metric
     one_of("test_metric", name, (None, *MetricTypes.get_all_metrics()))
-    for option in options.keys() - (
-        {"average", "pos_label"} if name in scoring.BY_CLASS else set()
-    ):
+    known = {"average", "pos_label"} if name in scoring.BY_CLASS else set()
+    for option in options.keys() - known:
         raise UsageError(f"{name or 'ACCURACY'} takes no {option!r}. Write a testing_step instead.")
     one_of("average", options.get("average", "binary"), ("binary", "macro", "micro", "weighted"))
     return name
