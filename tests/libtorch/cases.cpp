@@ -6,6 +6,7 @@
 // With "term" it gets SIGTERM, once. "wider" and "lbfgs" change the model and the optimizer.
 #include <fcntl.h>
 #include <ripstop/libtorch.h>
+#include <torch/nn/functional/loss.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/dropout.h>

@@ -95,7 +95,8 @@ def collectives(rank):
     for group, outputs in zip((world, gloo), lists, strict=True):
         dist.all_gather_coalesced(outputs, [sample(rank, 2), sample(rank + 5, 3)], group)
     assert_equal(*lists)
-    dist.monitored_barrier()
+    if not torch.__version__.startswith("2.11."):  # That allows it only on Gloo.
+        dist.monitored_barrier()
     assert_equal(functional.all_reduce(torch.ones(2), "sum", world) / world.size(), torch.ones(2))
 
     objects = [None] * world.size()

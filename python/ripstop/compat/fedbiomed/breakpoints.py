@@ -75,7 +75,9 @@ def _described(thing: Any) -> dict[str, Any]:
 
 def _revived(description: Mapping[str, Any], base: type) -> Any:
     """Imports nothing, since that would run code which the file names."""
-    kind = getattr(sys.modules.get(description["module"]), description["name"], None)
+    kind: Any = sys.modules.get(description["module"])
+    for name in description["name"].split("."):
+        kind = getattr(kind, name, None)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise UsageError(
             f"the breakpoint needs the class {description['name']} of {description['module']}. "

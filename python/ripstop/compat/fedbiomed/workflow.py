@@ -55,7 +55,7 @@ class Workflow(PlanHolder):
         if self._limit is not None and wanted > self._limit and increase:
             self._limit = wanted
         last = wanted if self._limit is None else min(wanted, self._limit)
-        if last < wanted or last == self._round:
+        if last < wanted or last == self._round == self._limit:
             say(f"warning: the round limit is {self._limit}. Use increase=True to go beyond it.")
         return self._run_until(last, test_after=last == self._limit)
 
@@ -237,7 +237,7 @@ class Workflow(PlanHolder):
     def _rounds(self) -> range:
         return range(0 if self._history else max(self._round - 1, 0), self._round)
 
-    def _models(self) -> dict[int, dict[str, Any]]:
+    def aggregated_params(self) -> dict[int, dict[str, Any]]:
         models = {}
         for number in self._rounds():
             record = _core.read_round(self._folder, number + 1)

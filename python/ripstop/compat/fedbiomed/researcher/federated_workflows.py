@@ -89,9 +89,6 @@ class Experiment(Workflow):
         self._history = bool(retain_full_history_)
         return self._history
 
-    def aggregated_params(self) -> dict[int, dict[str, Any]]:
-        return self._models()
-
     def training_replies(self) -> dict[int, Replies]:
         return self._replies()
 
