@@ -5,20 +5,12 @@
 
 #include <fmt/format.h>
 
-#include "kernels/half.h"
+#include "kernels/numbers.h"
 #include "kernels/vectorise.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
 namespace {
-
-template <class T>
-struct Native {
-  using Storage = T;
-  using Sum = T;
-  static T widen(T value) { return value; }
-  static T narrow(T value) { return value; }
-};
 
 template <class Type>
 struct Loops {
@@ -105,20 +97,11 @@ const std::vector<InstructionSet>& supported_instruction_sets() {
 }
 
 Kernels kernels_for(DType dtype, InstructionSet set) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return select<Float16>(set);
-    case DType::kBFloat16:
-      return select<BFloat16>(set);
-    case DType::kFloat32:
-      return select<Native<float>>(set);
-    case DType::kFloat64:
-      return select<Native<double>>(set);
-    default:
-      throw UsageError(fmt::format(
-          "cannot sum gradients of type {}. Train the parameter as F16, BF16, F32 or F64.",
-          name_of(dtype)));
-  }
+  Kernels kernels{};
+  if (visit_float(dtype, [&]<class Type>(Type) { kernels = select<Type>(set); })) return kernels;
+  throw UsageError(
+      fmt::format("cannot sum gradients of type {}. Train the parameter as F16, BF16, F32 or F64.",
+                  name_of(dtype)));
 }
 
 }  // namespace ripstop

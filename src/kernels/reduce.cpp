@@ -103,36 +103,11 @@ Reducer for_integers(ReduceOp op) {
 }
 
 Reducer find(DType dtype, ReduceOp op) {
-  switch (dtype) {
-    case DType::kBool:
-      return for_integers<std::uint8_t>(op == kSum ? kOr : op);
-    case DType::kUInt8:
-      return for_integers<std::uint8_t>(op);
-    case DType::kInt8:
-      return for_integers<std::int8_t>(op);
-    case DType::kUInt16:
-      return for_integers<std::uint16_t>(op);
-    case DType::kInt16:
-      return for_integers<std::int16_t>(op);
-    case DType::kUInt32:
-      return for_integers<std::uint32_t>(op);
-    case DType::kInt32:
-      return for_integers<std::int32_t>(op);
-    case DType::kUInt64:
-      return for_integers<std::uint64_t>(op);
-    case DType::kInt64:
-      return for_integers<std::int64_t>(op);
-    case DType::kFloat16:
-      return for_floats<Float16>(op);
-    case DType::kBFloat16:
-      return for_floats<BFloat16>(op);
-    case DType::kFloat32:
-      return for_floats<Plain<float>>(op);
-    case DType::kFloat64:
-      return for_floats<Plain<double>>(op);
-    default:
-      return nullptr;
-  }
+  if (dtype == DType::kBool) return for_integers<std::uint8_t>(op == kSum ? kOr : op);
+  Reducer found = nullptr;
+  visit_float(dtype, [&]<class Type>(Type) { found = for_floats<Type>(op); });
+  visit_integer(dtype, [&]<class T>(Plain<T>) { found = for_integers<T>(op); });
+  return found;
 }
 
 }  // namespace
