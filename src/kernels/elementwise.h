@@ -6,23 +6,14 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <string_view>
-#include <vector>
 
+#include "kernels/instruction_set.h"
 #include "ripstop/tensor.h"
 
 namespace ripstop {
 
 /// A block is at most this many elements, which stay in the L1 cache.
 inline constexpr std::size_t kBlockElements = 1024;
-
-enum class InstructionSet : std::uint8_t { kPortable, kAvx2, kAvx512 };
-
-std::string_view name_of(InstructionSet set);
-
-/// Those that this processor runs, the fastest last.
-const std::vector<InstructionSet>& supported_instruction_sets();
 
 /// Kernels for gradients of one type. Sums are kept as double for double, and else as float.
 /// An output may be exactly one of the inputs of the same type, but may not overlap otherwise.

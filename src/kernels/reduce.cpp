@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "kernels/elementwise.h"
+#include "kernels/instruction_set.h"
 #include "kernels/numbers.h"
 #include "ripstop/errors.h"
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/elementwise.h"
+#include "kernels/instruction_set.h"
 
 namespace ripstop {
 
