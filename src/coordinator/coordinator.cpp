@@ -220,11 +220,7 @@ void Coordinator::exited(WorkerId worker, Exit exit) {
   if (phase != Phase::kExiting && phase != Phase::kMonitor && clean && !ledger_.open()) {
     finish_script(worker, true);
   }
-  if (roster_.at(worker).phase == Phase::kExiting) {
-    remove({worker});
-  } else {
-    lose(worker, "died", describe(exit), exit.signal != 0);
-  }
+  lose(worker, "died", describe(exit), exit.signal != 0);
   advance();
 }
 
@@ -261,11 +257,7 @@ void Coordinator::tick(Millis elapsed) {
   }
   for (const auto& [worker, cause, message] : evicted) {
     effects_.emplace_back(Kill{worker, true});
-    if (roster_.at(worker).phase == Phase::kExiting) {
-      remove({worker});
-    } else {
-      lose(worker, cause, message, true);
-    }
+    lose(worker, cause, message, true);
     if (concluded_) return;
   }
   advance();

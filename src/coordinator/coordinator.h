@@ -185,6 +185,7 @@ class Coordinator {
   void lose(WorkerId worker, std::string_view cause, const std::string& message, bool by_signal);
   void remove(const std::vector<WorkerId>& workers);
   void roll_back();
+  void log_rollback(std::uint64_t step, std::uint64_t from_step);
   void conclude_if_over();
 
   void seat_host(const HostEntry& host);

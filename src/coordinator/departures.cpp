@@ -104,6 +104,10 @@ void Coordinator::dismiss(WorkerId worker) {
 
 void Coordinator::lose(WorkerId worker, std::string_view cause, const std::string& message,
                        bool by_signal) {
+  if (roster_.at(worker).phase == Phase::kExiting) {
+    remove({worker});  // It has finished, and its departure is on record.
+    return;
+  }
   if (roster_.at(worker).phase == Phase::kMonitor) {
     lose_monitor(worker, message);
     return;
@@ -166,10 +170,12 @@ void Coordinator::roll_back() {
   replaying_ = true;
   const std::uint64_t from = cursor_.step;
   cursor_ = open->file ? open->cursor : ledger_.start();
-  if (!handed_off_) {
-    effects_.emplace_back(Event{
-        "rollback", {{"step", cursor_.step}, {"from_step", from}, {"call", ledger_.current()}}});
-  }
+  if (!handed_off_) log_rollback(cursor_.step, from);
+}
+
+void Coordinator::log_rollback(std::uint64_t step, std::uint64_t from_step) {
+  effects_.emplace_back(
+      Event{"rollback", {{"step", step}, {"from_step", from_step}, {"call", ledger_.current()}}});
 }
 
 void Coordinator::conclude_if_over() {

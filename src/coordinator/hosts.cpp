@@ -218,10 +218,7 @@ void Coordinator::adopt_furthest(const std::vector<WorkerId>& reporters) {
   first_state_shared_ = !ledger_.starts_job() || request.purpose != Purpose::kBoundary ||
                         request.cursor.step != ledger_.start().step;
   const std::uint64_t next = request.cursor.step + (request.purpose == Purpose::kRepeat ? 1 : 0);
-  if (next + 1 < cursor_.step) {
-    effects_.emplace_back(Event{
-        "rollback", {{"step", next}, {"from_step", cursor_.step}, {"call", ledger_.current()}}});
-  }
+  if (next + 1 < cursor_.step) log_rollback(next, cursor_.step);
   cursor_ = request.cursor;
   cursor_.step = next;
 }
