@@ -58,8 +58,9 @@ struct Succession {
 /// end of a call. Every input only records a fact; `advance` then does whatever has become
 /// possible. That is why a worker may be lost between any two inputs.
 ///
-/// coordinator.cpp has the inputs, barriers.cpp the way forward, states.cpp audits and captures,
-/// departures.cpp the losses, hosts.cpp the hosts' coming and going, stages.cpp split models, and
+/// coordinator.cpp has the inputs, barriers.cpp the way forward, agreement.cpp the comparison of
+/// requests, states.cpp audits and captures, departures.cpp the losses, hosts.cpp the hosts' coming
+/// and going, recalls.cpp the workers that outlive a coordinator, stages.cpp split models, and
 /// monitor.cpp the monitor process.
 class Coordinator {
  public:
@@ -192,7 +193,9 @@ class Coordinator {
   void remove_host(HostId host, const std::string& message);
   void release_idle_hosts();
   void handle(WorkerId worker, const ExchangeFailed& failure);
-  /// Returns whether the message is one that this coordinator has not asked for.
+
+  /// Returns whether the message was meant for an earlier coordinator. That ends with the worker's
+  /// answer to its Recall, which this records.
   bool is_stale(WorkerId worker, const ToCoordinator& message);
   /// Returns false while the recalled workers that have the state have yet to answer.
   bool judge_reports();
