@@ -34,7 +34,7 @@ double duration_s(std::span<const std::uint32_t> counts, std::span<const double>
 }  // namespace
 
 void Balancer::measure(WorkerId worker, double took_s) {
-  const auto [entry, first] = speeds_.try_emplace(worker, 0);
+  const auto [entry, first] = engine_s_.try_emplace(worker, 0);
   if (first || !std::isfinite(took_s) || took_s <= 0) return;
   double& average = entry->second;
   // One hiccup moves the average by little.
@@ -47,8 +47,8 @@ std::vector<double> Balancer::times_of(std::span<const WorkerId> members) const 
   times.reserve(members.size());
   double fastest = HUGE_VAL;
   for (const WorkerId worker : members) {
-    const auto known = speeds_.find(worker);
-    times.push_back(known != speeds_.end() ? known->second : 0);
+    const auto known = engine_s_.find(worker);
+    times.push_back(known != engine_s_.end() ? known->second : 0);
     if (times.back() > 0) fastest = std::min(fastest, times.back());
   }
   std::ranges::replace(times, 0.0, std::isfinite(fastest) ? fastest : 1);
@@ -77,7 +77,7 @@ std::vector<std::uint32_t> Balancer::place_step(std::span<const WorkerId> member
   }
   for (std::size_t rank = 0; rank < members.size(); ++rank) {
     if (counts_[rank] != 0 || even[rank] == 0) continue;
-    if (const auto idle = speeds_.find(members[rank]); idle != speeds_.end()) {
+    if (const auto idle = engine_s_.find(members[rank]); idle != engine_s_.end()) {
       idle->second *= kForgiveness;
     }
   }

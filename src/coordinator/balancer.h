@@ -15,7 +15,7 @@ class Balancer {
  public:
   /// One engine has taken `worker` this long.
   void measure(WorkerId worker, double took_s);
-  void forget(WorkerId worker) { speeds_.erase(worker); }
+  void forget(WorkerId worker) { engine_s_.erase(worker); }
 
   /// How many of a step's `engines` each member takes.
   std::vector<std::uint32_t> place_step(std::span<const WorkerId> members, std::uint32_t engines);
@@ -26,7 +26,7 @@ class Balancer {
  private:
   [[nodiscard]] std::vector<double> times_of(std::span<const WorkerId> members) const;
 
-  std::map<WorkerId, double> speeds_;  // Seconds for one engine; 0 after a first, cold one.
+  std::map<WorkerId, double> engine_s_;  // A moving average; 0 after a first, cold one.
   std::vector<WorkerId> members_;
   std::vector<std::uint32_t> counts_;
   std::uint32_t engines_ = 0;

@@ -1,8 +1,8 @@
 // All that workers and the coordinator say to each other. docs/architecture.md tells the order.
 //
 // Links keep order, and the coordinator forgets a worker for good when it leaves the roster. So no
-// message needs to name its step. Only an exchange and a recall can be overtaken by another, and
-// each has a ticket: a number that no coordinator of the job uses twice.
+// message needs to name its step. Only an exchange, a route and a recall can be overtaken by
+// another, and each has a ticket: a number that no coordinator of the job gives out twice.
 #pragma once
 
 #include <algorithm>
@@ -297,7 +297,8 @@ struct Leg {
   std::uint32_t stage = 0;
   EngineRange engines;
 };
-/// Follows the Plan in a split call. Nothing but notes, batons and bad news comes until Exchanged.
+/// A pass of a split call. It follows the Plan, unless the stages only confer. Nothing but notes,
+/// batons and bad news comes until Exchanged.
 struct Route {
   Ticket party = 0;
   std::vector<Leg> legs;              ///< By stage and then by engine, which is the order of rank.

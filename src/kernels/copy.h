@@ -6,7 +6,7 @@
 namespace ripstop {
 
 /// Copies between ranges that do not overlap, where one is in another core's cache. It fetches
-/// ahead, and was measured to beat memcpy at that.
+/// ahead, which makes it faster than memcpy at that.
 void copy_shared(std::span<const std::byte> from, std::byte* to);
 
 /// Copies to memory, past the caches where the processor can.
