@@ -315,6 +315,8 @@ std::size_t Mesh::receive(const Delivery& delivery, std::span<std::byte> bytes, 
                                   delivery.source ? "it has" : "all have"));
     }
     if (Clock::now() - start > timeout) {
+      // Or it would take the message from a later receive.
+      std::erase_if(posted_, [&](const auto& posted) { return posted.get() == &delivery; });
       throw JobFailed(fmt::format("no message with tag {} came from {} within {:g} s.",
                                   delivery.tag, who, timeout.count()));
     }

@@ -143,6 +143,7 @@ void Rounds::sleep_for_all(std::string_view call, Seconds timeout) {
 }
 
 void Rounds::fail(std::string_view reason) {
+  if (reason.empty()) reason = "the group has failed.";  // No length would mean no failure.
   Failure& shared = failure();
   if (!shared.claimed.exchange(true)) {
     shared.length = reason.copy(shared.reason.data(), shared.reason.size());

@@ -36,8 +36,9 @@ def write_federation(folder):
         (home.path / "invitation.txt").write_text(home.invite("researcher", "guest", "--days=3650"))
         home.add_table("a")
         home.run("node", "--name=a", "policy", "--budget=50", "--min-samples=5")
-        for plan in ("plan.py", "fedbiomed_plan.py"):
-            home.run("node", "--name=a", "approve", "--file", HERE / plan, "--yes")
+        home.run("node", "--name=a", "approve", "--file", HERE / "plan.py", "--yes")
+        registering = ["fedbiomed_run", "node", "config", "a.ini", "register-model"]
+        home.run(*registering, input=f"line\n\n{HERE / 'fedbiomed_plan.py'}\n")
         home.start_node("a")
         home.run(HERE / "researcher.py", "begin", program=[sys.executable, "-m", "ripstop.compat"])
 
