@@ -8,8 +8,8 @@
 
 #include "checkpoint/background_writer.h"
 #include "checkpoint/state_file.h"
-#include "cluster/control.h"
 #include "cluster/event_log.h"
+#include "cluster/folder_lock.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {

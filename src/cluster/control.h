@@ -1,4 +1,4 @@
-// How `ripstop status`, `scale` and `stop` reach a running job, and how a job claims its folder.
+// How `ripstop status`, `scale` and `stop` reach a running job.
 //
 // Requests go through an abstract Unix socket that is named after the folder. Both ends check that
 // the other is the same user, or root. The socket knows nothing of the workers' protocol.
@@ -9,7 +9,6 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <optional>
 #include <string>
 #include <variant>
 
@@ -18,14 +17,6 @@
 #include "net/event_loop.h"
 
 namespace ripstop {
-
-/// Creates the folder, and claims it until the result is closed or the process ends. Throws
-/// StorageError if another job has it.
-Fd lock_run_folder(const std::filesystem::path& directory);
-/// The same, but none if another process has it.
-Fd try_lock_run_folder(const std::filesystem::path& directory);
-/// The other process that has it. Asking ends this process's own claim.
-std::optional<int> lock_holder_of(const std::filesystem::path& directory);
 
 struct AskStatus {};
 struct AskScale {

@@ -11,7 +11,7 @@
 #include <fmt/format.h>
 
 #include "base/file_system.h"
-#include "cluster/control.h"
+#include "cluster/folder_lock.h"
 #include "federated/message.h"
 #include "federated/method.h"
 #include "report/events.h"

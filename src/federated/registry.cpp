@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "base/hash.h"
-#include "cluster/control.h"
+#include "cluster/folder_lock.h"
 #include "report/events.h"
 #include "ripstop/errors.h"
 

@@ -11,7 +11,7 @@
 
 #include "agent/process.h"
 #include "base/overloaded.h"
-#include "cluster/control.h"
+#include "cluster/folder_lock.h"
 #include "federated/aggregation.h"
 #include "federated/chores.h"
 #include "federated/hub/dispatcher.h"

@@ -13,7 +13,7 @@
 #include <fmt/format.h>
 
 #include "base/hash.h"
-#include "cluster/control.h"
+#include "cluster/folder_lock.h"
 #include "federated/chores.h"
 #include "federated/method.h"
 #include "federated/node/clearance.h"
