@@ -69,9 +69,7 @@ std::string stored_job_id(const fs::path& directory) {
   for (const Entry& entry : list(directory)) {
     if (entry.suffix != kManifestSuffix) continue;
     try {
-      const Mapping file(open_file(directory / file_name(entry.number, entry.suffix), O_RDONLY),
-                         Mapping::Access::kRead);
-      return read_manifest(text_of(file.bytes())).id;
+      return read_manifest(read_file(directory / file_name(entry.number, entry.suffix))).id;
     } catch (const Error&) {
       continue;  // It is damaged, or its writer has just pruned it.
     }
@@ -98,9 +96,9 @@ fs::path CheckpointStore::manifest_path(CheckpointNumber number) const {
 
 Manifest CheckpointStore::read(CheckpointNumber number) const {
   const fs::path path = manifest_path(number);
-  const Mapping file(open_file(path, O_RDONLY), Mapping::Access::kRead);
+  const std::string text = read_file(path);
   try {
-    return read_manifest(text_of(file.bytes()));
+    return read_manifest(text);
   } catch (const FormatError& error) {
     throw FormatError(fmt::format("{} is damaged: {}", path.string(), error.what()));
   } catch (const StorageError& error) {

@@ -1,7 +1,5 @@
 #include "cluster/hosts_file.h"
 
-#include <fcntl.h>
-
 #include "base/file_system.h"
 #include "base/json.h"
 #include "ripstop/errors.h"
@@ -24,8 +22,7 @@ std::string write_hosts_file(const HostsFile& content) {
 
 HostsFile read_hosts_file(const std::filesystem::path& directory) {
   try {
-    const Mapping file(open_file(directory / kHostsFileName, O_RDONLY), Mapping::Access::kRead);
-    const json::value root = parse_object(text_of(file.bytes()));
+    const json::value root = parse_object(read_file(directory / kHostsFileName));
     HostsFile content{string_of(member(root, "job")), count_of(member(root, "writer"))};
     for (const json::value& host : array_of(member(root, "hosts"))) {
       const auto port = static_cast<std::uint16_t>(count_of(member(host, "port")));

@@ -1,6 +1,5 @@
 #include "launch/node.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,19 +9,11 @@
 #include <fmt/format.h>
 
 #include "base/overloaded.h"
+#include "base/resources.h"
 #include "launch/console.h"
 #include "net/wire.h"
 
 namespace ripstop::launch {
-namespace {
-
-std::uint32_t usable_cores() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
-  return static_cast<std::uint32_t>(CPU_COUNT(&cores));
-}
-
-}  // namespace
 
 Node::Node(EventLoop& loop, const Credentials& credentials, std::string token, Address supervisor,
            const NodeSettings& settings, const Policy& policy, bool shares_process)
