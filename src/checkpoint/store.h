@@ -6,12 +6,16 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/file_system.h"
 #include "checkpoint/manifest.h"
 
 namespace ripstop {
+
+/// Within a run folder.
+inline constexpr std::string_view kCheckpointsFolderName = "checkpoints";
 
 /// The checkpoints of one run folder. Checkpoint N is N.safetensors and the manifest N.json. The
 /// manifest appears last and atomically, so it is the checkpoint's commit.

@@ -29,7 +29,7 @@ struct Archive::Folder {
   Folder(const fs::path& path, Fd lock, std::size_t keep)
       : path(path),
         lock(std::move(lock)),
-        store(disk, path / "checkpoints", keep),
+        store(disk, path / kCheckpointsFolderName, keep),
         recovery(store.recover()),
         log(path),
         writer(disk, store) {}

@@ -19,8 +19,6 @@
 namespace ripstop {
 namespace {
 
-constexpr std::string_view kFileName = "events.jsonl";
-
 std::string_view whole_lines(std::string_view text) {
   return text.substr(0, text.rfind('\n') + 1);
 }
@@ -36,8 +34,8 @@ void read_backwards(std::string_view text, const std::function<bool(std::string_
 
 std::unique_ptr<Mapping> map_log(const std::filesystem::path& directory) {
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(directory / kFileName, ignored)) return nullptr;
-  return std::make_unique<Mapping>(open_file(directory / kFileName, O_RDONLY),
+  if (!std::filesystem::is_regular_file(directory / kEventsFileName, ignored)) return nullptr;
+  return std::make_unique<Mapping>(open_file(directory / kEventsFileName, O_RDONLY),
                                    Mapping::Access::kRead);
 }
 
@@ -46,8 +44,9 @@ class Summary {
  public:
   void take(const json::value& event) {
     const std::string name = string_of(member(event, "event"));
-    if (std::exchange(newest_, false) && (name == "done" || name == "stop" || name == "fail")) {
-      last.state = name == "done" ? "finished" : (name == "stop" ? "stopped" : "failed");
+    const std::optional<std::string_view> state = final_state_after(name);
+    if (std::exchange(newest_, false) && state) {
+      last.state = *state;
       last.message = string_of(member(event, "message"));
     } else if (name == "step" && !has_step_) {
       last.next_step = count_of(member(event, "step")) + 1;
@@ -95,6 +94,13 @@ bool is_local_event(std::string_view line) {
   return line.find(fmt::format("\"{}\":", kLocalEventKey)) < line.find(R"("metrics":)");
 }
 
+std::optional<std::string_view> final_state_after(std::string_view event) {
+  if (event == "done") return "finished";
+  if (event == "stop") return "stopped";
+  if (event == "fail") return "failed";
+  return std::nullopt;
+}
+
 std::vector<std::string_view> lines_of(std::string_view text) {
   std::vector<std::string_view> lines;
   for (std::size_t end = 0; (end = text.find('\n')) != std::string_view::npos;) {
@@ -131,7 +137,7 @@ double last_event_time(const std::filesystem::path& directory) {
 }
 
 EventLog::EventLog(const std::filesystem::path& directory)
-    : path_(directory / kFileName), file_(open_file(path_, O_RDWR | O_CREAT | O_APPEND)) {
+    : path_(directory / kEventsFileName), file_(open_file(path_, O_RDWR | O_CREAT | O_APPEND)) {
   const std::size_t whole =
       whole_lines(text_of(Mapping(file_, Mapping::Access::kRead).bytes())).size();
   check_system(::ftruncate(file_.get(), static_cast<off_t>(whole)), "repair the event log");

@@ -12,6 +12,8 @@
 
 namespace ripstop {
 
+inline constexpr std::string_view kEventsFileName = "events.jsonl";
+
 /// In a job with several hosts, it marks an event that only one host's log has, and names the host.
 inline constexpr std::string_view kLocalEventKey = "seen_by";
 
@@ -20,6 +22,8 @@ double time_after(double earlier);
 std::string event_line(double time, std::string_view event, const json::object& fields);
 std::optional<double> time_of(std::string_view line);
 bool is_local_event(std::string_view line);
+/// "finished", "stopped" or "failed", if an event of that name ends a launch.
+std::optional<std::string_view> final_state_after(std::string_view event);
 
 /// The whole lines of `text`, without their ends.
 std::vector<std::string_view> lines_of(std::string_view text);

@@ -112,7 +112,8 @@ Hello Host::Impl::hello() {
                 .last_worker = replica_.last_worker};
   return {.card = card_,
           .entry = announced_,
-          .job = known ? replica_.ledger.id : stored_job_id(archive_.directory() / "checkpoints"),
+          .job = known ? replica_.ledger.id
+                       : stored_job_id(archive_.directory() / kCheckpointsFolderName),
           .seed = settings_.seed,
           .threads = settings_.threads,
           .launch = replica_.charter.launch,

@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 
 #include "base/fd.h"
+#include "cluster/event_log.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -23,7 +24,7 @@ double number_or_nan(const json::value* value) {
 }
 
 std::ifstream open_log(const fs::path& directory) {
-  const fs::path path = directory / "events.jsonl";
+  const fs::path path = directory / kEventsFileName;
   std::error_code ignored;
   const fs::file_status status = fs::status(path, ignored);
   if (fs::status_known(status) && !fs::is_regular_file(status)) {

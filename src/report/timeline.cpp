@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cluster/event_log.h"
 #include "report/events.h"
 #include "ripstop/errors.h"
 
@@ -71,8 +72,8 @@ void Timeline::take(const json::object& event) {
     mark(name, event);
   } else if (name == "leave") {
     take_leave(whole_at(event, "worker"), event);
-  } else if (among(name, {"done", "stop", "fail"})) {
-    ending_ = name == "done" ? "finished" : (name == "stop" ? "stopped" : "failed");
+  } else if (const auto state = final_state_after(name)) {
+    ending_ = std::string(*state);
     message_ = clipped(text_at(event, "message"));
     mark(name, event);
   } else if (among(name, {"start", "resume", "rollback", "checkpoint", "warning", "takeover",

@@ -31,7 +31,7 @@ std::string restore_file(const std::filesystem::path& path, State& state) {
 
 std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, State& state) {
   FileSystem disk;
-  CheckpointStore store(disk, directory / "checkpoints", SIZE_MAX);
+  CheckpointStore store(disk, directory / kCheckpointsFolderName, SIZE_MAX);
   const Manifest manifest = store.recover().manifest.value_or(Manifest{});
   std::optional<Place> place;
   const auto restore = [&](const auto& call) {
