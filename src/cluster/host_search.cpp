@@ -52,11 +52,9 @@ void Host::Impl::prepare_network() {
 
   const HostsFile known = read_hosts_file(archive_.directory());
   if (network.join.empty()) folder_job_ = known.job;
-  std::vector<Address> addresses = join_addresses_;
-  for (const Card& card : known.hosts) addresses.push_back(card.address);
-  if (addresses.empty()) return;
+  if (join_addresses_.empty() && known.hosts.empty()) return;
   seek({});
-  for (const Address& address : addresses) search_.value().survey.value().include(address);
+  for (const Card& card : known.hosts) search_.value().survey.value().include(card.address);
 }
 
 void Host::Impl::open_port(const Address& address) {
