@@ -132,7 +132,7 @@ void Host::Impl::abort(const Outcome& outcome) {
   next_ = loop_.soon([this, outcome] {
     if (concluding_) return;
     chair_.reset();
-    conclude(outcome, false);
+    conclude(outcome, JobFate::kUnknown);
   });
 }
 
@@ -200,7 +200,7 @@ void Host::Impl::note(const Event& event) {
   archive_.append(line);
 }
 
-void Host::Impl::conclude(const Outcome& outcome, bool job_is_over) {
+void Host::Impl::conclude(const Outcome& outcome, JobFate fate) {
   if (std::exchange(concluding_, true)) return;
   admitted_ = false;
   uplink_.reset();
@@ -208,30 +208,31 @@ void Host::Impl::conclude(const Outcome& outcome, bool job_is_over) {
   exchange_survey_.reset();
   reply_while_seeking();
   // A chair's hooks are on the stack, and its last words have yet to go out.
-  next_ = loop_.soon([this, outcome, job_is_over] {
+  next_ = loop_.soon([this, outcome, fate] {
     port_.reset();
-    archive_.close(job_is_over, [this, outcome, job_is_over](const auto& error) {
+    archive_.close(fate == JobFate::kOver, [this, outcome, fate](const auto& error) {
       std::error_code ignored;
-      if (job_is_over) std::filesystem::remove_all(archive_.directory() / scratch(), ignored);
-      report(outcome, job_is_over, error);
+      if (fate == JobFate::kOver) {
+        std::filesystem::remove_all(archive_.directory() / scratch(), ignored);
+      }
+      report(outcome, fate, error);
     });
   });
 }
 
-void Host::Impl::report(Outcome outcome, bool job_is_over,
-                        const std::optional<std::string>& error) {
+void Host::Impl::report(Outcome outcome, JobFate fate, const std::optional<std::string>& error) {
   if (error) {
     const std::string earlier = outcome.message.empty() ? "" : outcome.message + "\n";
     outcome = {Outcome::Kind::kFailed, earlier + *error + ". Make room or repair the disk."};
   }
   const std::optional<std::uint64_t> step = archive_.saved_step();
-  if (outcome.kind != Outcome::Kind::kFinished && step && !job_goes_on_) {
+  if (outcome.kind != Outcome::Kind::kFinished && step && fate != JobFate::kGoesOn) {
     outcome.message += fmt::format(
         "\nThe state before step {} is saved. To go on from there, use `ripstop run --dir {}`.",
         *step, settings_.directory.string());
   }
   Event last{std::string(event_name(outcome.kind)), {{"message", outcome.message}}};
-  if (credentials_ && !job_is_over) last.fields["host_only"] = true;
+  if (credentials_ && fate != JobFate::kOver) last.fields["host_only"] = true;
   note(last);
   archive_.release();
   dismiss_all(outcome);

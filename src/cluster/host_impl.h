@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -52,6 +53,8 @@ class Host::Impl {
     Card chair;
     Peer peer;
   };
+  /// What becomes of the job when this host's part in it ends.
+  enum class JobFate : std::uint8_t { kOver, kGoesOn, kUnknown };
 
   void begin();
   void tick();
@@ -62,8 +65,8 @@ class Host::Impl {
   [[nodiscard]] std::string scratch() const;
   void note(const Event& event);
   void warn(const std::string& message) { note({"warning", {{"message", message}}}); }
-  void conclude(const Outcome& outcome, bool job_is_over);
-  void report(Outcome outcome, bool job_is_over, const std::optional<std::string>& error);
+  void conclude(const Outcome& outcome, JobFate fate);
+  void report(Outcome outcome, JobFate fate, const std::optional<std::string>& error);
 
   void hear(WorkerId worker, const ToCoordinator& message);
   void tell_chair(const ToChair& message, Attachments attachments = {});
@@ -111,18 +114,19 @@ class Host::Impl {
   std::optional<Chair> chair_;
   std::optional<Uplink> uplink_;
   std::optional<Search> search_;
-  bool admitted_ = false;
-  std::uint64_t admissions_ = 0;
-  HostEntry announced_;  // In its latest Hello.
+  bool admitted_ = false;         // By `chair_`, or by the one at the end of `uplink_`.
+  std::uint64_t admissions_ = 0;  // So that no chair gets the answer to an earlier one's Keep.
+  HostEntry announced_;           // In its latest Hello.
 
+  // Why this host, or the whole job, was asked to end. Each new chair is told again.
   std::optional<std::string> leaving_;
   std::optional<std::string> stopping_;
   Clock::time_point asked_to_end_;
+
   Clock::time_point last_exchange_;
   std::optional<Survey> exchange_survey_;
 
   bool concluding_ = false;
-  bool job_goes_on_ = false;
   std::optional<Outcome> outcome_;  // From when its files are written, until its owner is told.
   Clock::time_point last_tick_ = Clock::now();
   EventLoop::Watch ticker_;

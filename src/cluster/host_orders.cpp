@@ -72,11 +72,8 @@ void Host::Impl::obey(const ToHost& message, Attachments attachments) {
                  [&](const Sweep&) { switchboard_.sweep(); },
                  [&](const Status& status) { reply_with(parse_loose_object(status.text)); },
                  [&](const Bench& bench) { lose_chair("this host " + bench.reason, true); },
-                 [&](const Release& release) {
-                   job_goes_on_ = true;
-                   conclude(release.outcome, false);
-                 },
-                 [&](const Conclude& end) { conclude(end.outcome, true); },
+                 [&](const Release& release) { conclude(release.outcome, JobFate::kGoesOn); },
+                 [&](const Conclude& end) { conclude(end.outcome, JobFate::kOver); },
                  [](const auto& /*for the replica alone*/) {},
              },
              message);

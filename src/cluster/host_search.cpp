@@ -188,7 +188,8 @@ void Host::Impl::reconsider() {
   const bool in_vain = now - std::max(asked_to_end_, search.since) > kLastSearch;
   if (ending && (replica_.charter.launch == 0 || in_vain)) {
     chair_.reset();
-    conclude({Outcome::Kind::kStopped, *ending + ", while this host was not with its job"}, false);
+    conclude({Outcome::Kind::kStopped, *ending + ", while this host was not with its job"},
+             JobFate::kUnknown);
     return;
   }
 
