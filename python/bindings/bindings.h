@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -43,6 +44,15 @@ inline void* pointer(std::uintptr_t address) {
 
 inline float* floats(std::uintptr_t address) {
   return static_cast<float*>(pointer(address));
+}
+
+/// For what need not be UTF-8, such as a text that quotes a path.
+inline nb::bytes to_bytes(std::string_view text) {
+  return nb::bytes(text.data(), text.size());
+}
+
+inline std::string_view from_bytes(const nb::bytes& bytes) {
+  return {bytes.c_str(), bytes.size()};
 }
 
 /// Lets Ctrl-C end a wait that does not hold the interpreter's lock.

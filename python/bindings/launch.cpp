@@ -30,14 +30,14 @@ void bind_rendezvous(nb::module_& module) {
           },
           WithoutGil())
       .def("set", [](Guest& self, const std::string& key,
-                     const nb::bytes& value) { self.set(key, {value.c_str(), value.size()}); })
+                     const nb::bytes& value) { self.set(key, std::string(from_bytes(value))); })
       .def("get",
            [](Guest& self, const std::string& key, Millis timeout) {
              const std::string value = [&] {
                const nb::gil_scoped_release unlocked;
                return self.get(key, timeout);
              }();
-             return nb::bytes(value.data(), value.size());
+             return to_bytes(value);
            })
       .def("report_synced", &Guest::report_synced)
       .def("roster_changed", &Guest::roster_changed)

@@ -60,7 +60,7 @@ void create_set(ProcessSet* self, const named::Entrance& entrance,
                 std::shared_ptr<Timeline> timeline) {
   std::vector<named::Card> cards;
   for (const nb::bytes& raw : raw_cards) {
-    cards.push_back(wire::decode<named::Card>({raw.c_str(), raw.size()}));
+    cards.push_back(wire::decode<named::Card>(from_bytes(raw)));
   }
   ProcessSet::Options options{.interrupt = raise_signals, .timeline = std::move(timeline)};
   if (stall_report_s) options.stall_report = Seconds(*stall_report_s);
@@ -127,8 +127,7 @@ void bind_named(nb::module_& module) {
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def_prop_ro("card", [](const named::Entrance& entrance) {
-        const std::string bytes = wire::encode(entrance.card);
-        return nb::bytes(bytes.data(), bytes.size());
+        return to_bytes(wire::encode(entrance.card));
       });
   nb::class_<Timeline>(module, "Timeline")
       .def(nb::init())

@@ -28,7 +28,7 @@ auto holdings(const Party& party) {
 auto collect(Party& party) {
   std::vector<std::pair<std::string, nb::bytes>> notes;
   for (const Field& note : party.collect()) {
-    notes.emplace_back(note.name, nb::bytes(note.value.data(), note.value.size()));
+    notes.emplace_back(note.name, to_bytes(note.value));
   }
   return notes;
 }
@@ -93,7 +93,7 @@ void bind_transport(nb::module_& module) {
       .def_prop_ro("holdings", &holdings)
       .def("post",
            [](Party& party, const std::string& name, const nb::bytes& value) {
-             party.post({name, {value.c_str(), value.size()}});
+             party.post({name, std::string(from_bytes(value))});
            })
       .def("collect", &collect)
       .def("disbanded", &Party::disbanded)
