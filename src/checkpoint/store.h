@@ -20,7 +20,7 @@ inline constexpr std::string_view kCheckpointsFolderName = "checkpoints";
 /// The checkpoints of one run folder. Checkpoint N is N.safetensors and the manifest N.json. The
 /// manifest appears last and atomically, so it is the checkpoint's commit.
 ///
-/// Only `file_path` may be called from two threads at once.
+/// It belongs to one thread at a time, except for `file_path` and `manifest_path`.
 class CheckpointStore {
  public:
   struct Recovery {

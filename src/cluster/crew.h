@@ -21,8 +21,7 @@ class Crew {
   std::uint32_t assign_slot(WorkerId worker);
   void forget(WorkerId worker) { hands_.erase(worker); }
 
-  /// Forgets and returns the workers that have not been welcomed, which no new coordinator would
-  /// do.
+  /// Forgets and returns the workers that await their Welcome, which no new coordinator sends.
   std::vector<WorkerId> abandon_newcomers();
   [[nodiscard]] std::vector<Survivor> survivors() const;
   /// Whether some worker is waiting for other hosts' tensors.

@@ -70,6 +70,7 @@ struct Standing {
 
 // To the chair
 
+/// The chair sends it too, empty, as a sign of life.
 struct Pulse {
   Millis elapsed{0};
   std::uint64_t changes = 0;  ///< Of its replica.
@@ -117,7 +118,7 @@ struct Admission {
 struct Line {
   std::string text;
 };
-/// As Save. What of `content` is not the host's own is attached, and so for the next two.
+/// As Save. What of `content` is not the host's own is attached, as for Export and Send.
 struct Keep {
   Manifest manifest;
   std::vector<BufferId> content;

@@ -2,6 +2,7 @@
 //
 // One launcher supervises, and serves the rendezvous. A node starts one host's ranks. Nodes and
 // ranks each have a link to the supervisor. No message holds a command or a variable's name.
+// A change to anything here needs a new kProtocolVersion.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Boost.Asio's loop behind a small interface, which keeps Asio out of every other file.
+// Boost.Asio's loop behind a small interface, which keeps Asio out of every header.
 #pragma once
 
 #include <chrono>
@@ -26,7 +26,7 @@ class EventLoop {
   void run();
   void stop();
   void post(std::function<void()> callback);
-  /// For the one other file that uses Asio.
+  /// For Boost.Beast, in websocket.cpp.
   boost::asio::io_context& context();
 
   /// As `post`, unless it is dropped first.

@@ -28,14 +28,14 @@ class Timeline {
   /// Adds these keys:
   /// - `first_time` and `last_time`, in Unix seconds, and `running_s`;
   /// - `message`: that of the last launch's end;
+  /// - `federated`: whether the steps are rounds, and the workers nodes;
   /// - `marks`: events other than steps and evaluations, each with `at_s`, `launch` and `kind`.
-  /// That
-  ///   is the event's name, or "loss" for a worker that did not leave in good order;
+  ///   That is the event's name, or "loss" for a worker that did not leave in good order;
   /// - `counts`: of each kind, including the marks that a limit left out;
   /// - `stays`: `launch`, `worker`, `from_s`, `to_s`, `lost`, the `lane` to draw it in, and the
   ///   `cause` and `message` of its end; `all_stays` counts them before the limit;
   /// - `periods`: [from, to, samples per second, fewest workers, most workers], with gaps between
-  /// launches;
+  ///   launches;
   /// - `samples_per_s`: over all periods.
   void describe(json::object& report) const;
 
@@ -73,7 +73,7 @@ class Timeline {
   std::optional<double> last_step_s_;  // In this launch.
   std::optional<std::string> ending_;
   std::string message_;
-  bool federated_ = false;  // Its steps are rounds, and its workers nodes.
+  bool federated_ = false;
   std::map<std::string, std::vector<json::object>, std::less<>> marks_;
   std::uint64_t marked_ = 0;
   std::map<std::uint64_t, Stay> present_;

@@ -1,4 +1,4 @@
-// What a Job holds. job.cpp has its calls and boundaries, and job_passes.cpp its passes, and
+// What a Job holds. job.cpp has its calls and boundaries, job_passes.cpp its passes, and
 // job_stages.cpp those of a split model.
 #pragma once
 

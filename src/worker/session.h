@@ -78,7 +78,7 @@ class Session {
   /// It has left the state that its call began with.
   void note_progress() { entry_.reached = Reached::kBoundary; }
 
-  /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt
+  /// Waits at a barrier, giving digests and snapshots of `state` on demand. Returns Proceed, Halt,
   /// Plan or Route; or, if the job has gone on without this worker, what `enter` would.
   ToWorker arrive(const Request& request, State& state, std::optional<BufferId> offer = {});
 
