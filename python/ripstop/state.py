@@ -69,7 +69,7 @@ class CarriedState:
         """Likewise for the buffers."""
         return [slot for slot in slots_of(self.model) if self._holds(f"model.{slot.name}")]
 
-    # A split model's state overrides the next four.
+    # A split model's state overrides the next five.
 
     def weights(self) -> dict[str, Tensor]:
         """The part of the model's state_dict that this worker has."""
@@ -166,7 +166,7 @@ class CarriedState:
     def _sized_like_model(self) -> set[str]:
         """The fields with tensors for each parameter."""
         objects = self.objects.items()
-        return {"optimizers", *(_key(n, o) for n, o in objects if hasattr(o, "change_weights"))}
+        return {"optimizers", *(_key(n, o) for n, o in objects if hasattr(o, "_change_weights"))}
 
     def release(self) -> None:
         """Frees the copies that the last `capture` had to make."""

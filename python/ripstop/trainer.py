@@ -13,7 +13,7 @@ from ripstop import data, huggingface, monitor_process, session
 from ripstop.callback import Callback
 from ripstop.errors import StepVoided, UsageError, one_of, whole_number
 from ripstop.evaluation import Weighted
-from ripstop.fused import Meddling
+from ripstop.hindrances import Meddling
 from ripstop.history import Best, History
 from ripstop.job import Engines, Job
 from ripstop.metrics import Goal, Metric, MetricFunction, Metrics, Mode
@@ -22,11 +22,12 @@ from ripstop.objective import Forward, LossFunction, Objective, WeightFunction
 from ripstop.pipeline.job import SplitJob
 from ripstop.pipeline.options import Pipeline, Wish
 from ripstop.precision import Precision, PrecisionName
+from ripstop.schedule import Schedule
 from ripstop.source import Collate
 from ripstop.state import Stateful
 from ripstop.step import Step
 from ripstop.stock_callbacks import AveragedWeights, EarlyStopping
-from ripstop.update import Schedule, Update
+from ripstop.update import Update
 
 T = TypeVar("T")
 StepResult = Tensor | float | Mapping[str, Any] | None

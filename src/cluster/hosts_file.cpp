@@ -23,6 +23,7 @@ std::string write_hosts_file(const HostsFile& content) {
 HostsFile read_hosts_file(const std::filesystem::path& directory) {
   try {
     const json::value root = parse_object(read_file(directory / kHostsFileName));
+    if (member(root, "version") != 1) return {};  // It is only a hint.
     HostsFile content{string_of(member(root, "job")), count_of(member(root, "writer"))};
     for (const json::value& host : array_of(member(root, "hosts"))) {
       const auto port = static_cast<std::uint16_t>(count_of(member(host, "port")));
