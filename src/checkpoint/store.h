@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/file_system.h"
@@ -13,10 +14,13 @@
 
 namespace ripstop {
 
+/// Within a run folder.
+inline constexpr std::string_view kCheckpointsFolderName = "checkpoints";
+
 /// The checkpoints of one run folder. Checkpoint N is N.safetensors and the manifest N.json. The
 /// manifest appears last and atomically, so it is the checkpoint's commit.
 ///
-/// Only `file_path` may be called from two threads at once.
+/// It belongs to one thread at a time, except for `file_path` and `manifest_path`.
 class CheckpointStore {
  public:
   struct Recovery {

@@ -8,8 +8,8 @@
 
 #include "checkpoint/background_writer.h"
 #include "checkpoint/state_file.h"
-#include "cluster/control.h"
 #include "cluster/event_log.h"
+#include "cluster/folder_lock.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
@@ -29,7 +29,7 @@ struct Archive::Folder {
   Folder(const fs::path& path, Fd lock, std::size_t keep)
       : path(path),
         lock(std::move(lock)),
-        store(disk, path / "checkpoints", keep),
+        store(disk, path / kCheckpointsFolderName, keep),
         recovery(store.recover()),
         log(path),
         writer(disk, store) {}

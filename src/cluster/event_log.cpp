@@ -20,8 +20,6 @@
 namespace ripstop {
 namespace {
 
-constexpr std::string_view kFileName = "events.jsonl";
-
 std::string_view whole_lines(std::string_view text) {
   return text.substr(0, text.rfind('\n') + 1);
 }
@@ -37,8 +35,8 @@ void read_backwards(std::string_view text, const std::function<bool(std::string_
 
 std::unique_ptr<Mapping> map_log(const std::filesystem::path& directory) {
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(directory / kFileName, ignored)) return nullptr;
-  return std::make_unique<Mapping>(open_file(directory / kFileName, O_RDONLY),
+  if (!std::filesystem::is_regular_file(directory / kEventsFileName, ignored)) return nullptr;
+  return std::make_unique<Mapping>(open_file(directory / kEventsFileName, O_RDONLY),
                                    Mapping::Access::kRead);
 }
 
@@ -47,8 +45,9 @@ class Summary {
  public:
   void take(const json::value& event) {
     const std::string name = string_of(member(event, "event"));
-    if (std::exchange(newest_, false) && (name == "done" || name == "stop" || name == "fail")) {
-      last.state = name == "done" ? "finished" : (name == "stop" ? "stopped" : "failed");
+    const std::optional<std::string_view> state = final_state_after(name);
+    if (std::exchange(newest_, false) && state) {
+      last.state = *state;
       last.message = string_of(member(event, "message"));
     } else if (name == "step" && !has_step_) {
       last.next_step = count_of(member(event, "step")) + 1;
@@ -94,6 +93,13 @@ std::optional<double> time_of(std::string_view line) {
 bool is_local_event(std::string_view line) {
   // Within a string the quotes would be escaped, and only metrics have keys of the user's choice.
   return line.find(fmt::format("\"{}\":", kLocalEventKey)) < line.find(R"("metrics":)");
+}
+
+std::optional<std::string_view> final_state_after(std::string_view event) {
+  if (event == "done") return "finished";
+  if (event == "stop") return "stopped";
+  if (event == "fail") return "failed";
+  return std::nullopt;
 }
 
 std::vector<std::string_view> lines_of(std::string_view text) {
@@ -142,12 +148,12 @@ void check_events_version(const std::filesystem::path& directory) {
     if (version <= kEventsVersion) continue;
     throw StorageError(
         fmt::format("{} has version {}, and this release reads up to {}. Upgrade Ripstop.",
-                    (directory / kFileName).string(), version, kEventsVersion));
+                    (directory / kEventsFileName).string(), version, kEventsVersion));
   }
 }
 
 EventLog::EventLog(const std::filesystem::path& directory)
-    : path_(directory / kFileName), file_(open_file(path_, O_RDWR | O_CREAT | O_APPEND)) {
+    : path_(directory / kEventsFileName), file_(open_file(path_, O_RDWR | O_CREAT | O_APPEND)) {
   check_events_version(directory);
   const std::size_t whole =
       whole_lines(text_of(Mapping(file_, Mapping::Access::kRead).bytes())).size();

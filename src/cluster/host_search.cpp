@@ -51,11 +51,9 @@ void Host::Impl::prepare_network() {
 
   const HostsFile known = read_hosts_file(archive_.directory());
   if (network.join.empty()) folder_job_ = known.job;
-  std::vector<Address> addresses = join_addresses_;
-  for (const Card& card : known.hosts) addresses.push_back(card.address);
-  if (addresses.empty()) return;
+  if (join_addresses_.empty() && known.hosts.empty()) return;
   seek({});
-  for (const Address& address : addresses) search_.value().survey.value().include(address);
+  for (const Card& card : known.hosts) search_.value().survey.value().include(card.address);
 }
 
 void Host::Impl::open_port(const Address& address) {
@@ -111,7 +109,8 @@ Hello Host::Impl::hello() {
                 .last_worker = replica_.last_worker};
   return {.card = card_,
           .entry = announced_,
-          .job = known ? replica_.ledger.id : stored_job_id(archive_.directory() / "checkpoints"),
+          .job = known ? replica_.ledger.id
+                       : stored_job_id(archive_.directory() / kCheckpointsFolderName),
           .seed = settings_.seed,
           .threads = settings_.threads,
           .launch = replica_.charter.launch,
@@ -188,7 +187,8 @@ void Host::Impl::reconsider() {
   const bool in_vain = now - std::max(asked_to_end_, search.since) > kLastSearch;
   if (ending && (replica_.charter.launch == 0 || in_vain)) {
     chair_.reset();
-    conclude({Outcome::Kind::kStopped, *ending + ", while this host was not with its job"}, false);
+    conclude({Outcome::Kind::kStopped, *ending + ", while this host was not with its job"},
+             JobFate::kUnknown);
     return;
   }
 
