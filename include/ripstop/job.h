@@ -130,15 +130,6 @@ class Job {
   std::optional<MicroBatch> next_batch();
   void submit(const Contribution& contribution);
 
-  /// Has another thread sum one dense gradient that is final while backward goes on. It must stay
-  /// in place until `submit`, which needs the same weight and leaves it out, or until `withdraw`.
-  void submit_early(double weight, std::size_t parameter, const Gradient& gradient);
-  /// In place of `submit`, if a gradient was not final after all. `next_batch` gives this
-  /// micro-batch again, and first those that were summed with it.
-  void withdraw();
-  /// Whether that thread would have a core to itself.
-  [[nodiscard]] bool has_spare_core() const;
-
   /// Up to `count` micro-batches that `next_batch` will give if the roster stays as it is.
   /// They end with the epoch, and in a stream with the step.
   [[nodiscard]] std::vector<MicroBatch> upcoming(std::size_t count) const;
@@ -182,6 +173,17 @@ class Job {
   /// A moment that the last update has left with the Job, until the next. It cannot be written, and
   /// a forked process cannot read it.
   const float* moment(std::size_t parameter, std::size_t index);
+
+  // Internal: for the Python package. These may change with any release.
+
+  /// Has another thread sum one dense gradient that is final while backward goes on. It must stay
+  /// in place until `submit`, which needs the same weight and leaves it out, or until `withdraw`.
+  void submit_early(double weight, std::size_t parameter, const Gradient& gradient);
+  /// In place of `submit`, if a gradient was not final after all. `next_batch` gives this
+  /// micro-batch again, and first those that were summed with it.
+  void withdraw();
+  /// Whether that thread would have a core to itself.
+  [[nodiscard]] bool has_spare_core() const;
 
   /// Tells the event log what keeps the fused update from running, or with "" that it runs.
   void log_update_path(const std::string& hindrance);

@@ -55,11 +55,6 @@ class Worker {
   static std::unique_ptr<Worker> standalone(const std::filesystem::path& directory,
                                             EventHandler on_event = {});
 
-  // These two take types that are not installed, and are no part of the public interface.
-  /// The same as one host of several, each of which is such a process.
-  static std::unique_ptr<Worker> standalone(const RunSettings& settings, EventHandler on_event);
-  /// For tests, which bring their own link.
-  explicit Worker(std::unique_ptr<Link> link);
   ~Worker();
 
   /// The seed that all of the job's processes start from.
@@ -70,9 +65,6 @@ class Worker {
 
   /// Whether other hosts can join the job.
   [[nodiscard]] bool networked() const;
-
-  /// A folder within the run folder, for exported files that are removed when the job ends.
-  [[nodiscard]] const std::string& scratch() const;
 
   /// The job's threads per worker, if they are decided.
   [[nodiscard]] std::optional<std::uint32_t> threads() const;
@@ -87,16 +79,8 @@ class Worker {
   /// A job on several hosts needs one. Call it before training.
   void set_transport(std::unique_ptr<Transport> transport);
 
-  /// How many calls the program has begun. The event log numbers them from 0.
-  [[nodiscard]] std::uint32_t calls() const;
-
   /// True on one live worker, and never on one that is catching up.
   bool is_leader();
-
-  /// Asks the agent for one more process that runs the program, unless that exists. There
-  /// `is_monitor` is true, and each call waits for its end and is skipped.
-  void want_monitor();
-  [[nodiscard]] bool is_monitor() const;
 
   /// Leaves the job at the next boundary. Async-signal-safe.
   void leave() noexcept;
@@ -108,7 +92,7 @@ class Worker {
 
   /// Writes `name`.safetensors into each host's run folder, atomically and in the background.
   void export_tensors(const std::string& name, const Snapshot& snapshot);
-  /// The same for any file. `path` is relative.
+  /// The same for any file. `path` is relative. Both throw UsageError for a name of the job's own.
   void export_file(const std::string& path, std::string_view content);
 
   /// Whether it is in the first gradient of a step, so that `fail` has use for a state.
@@ -122,6 +106,24 @@ class Worker {
   /// written and returns the outcome. `last_good` is the state as it was at the last boundary.
   std::optional<Outcome> finish();
   std::optional<Outcome> fail(const Fault& fault, const Snapshot* last_good = nullptr);
+
+  // Internal: for the Python package and the tests. These may change with any release.
+
+  /// `standalone`, as one host of several, each of which is such a process.
+  static std::unique_ptr<Worker> standalone(const RunSettings& settings, EventHandler on_event);
+  /// For tests, which bring their own link.
+  explicit Worker(std::unique_ptr<Link> link);
+
+  /// A folder within the run folder, for exported files that are removed when the job ends.
+  [[nodiscard]] const std::string& scratch() const;
+
+  /// How many calls the program has begun. The event log numbers them from 0.
+  [[nodiscard]] std::uint32_t calls() const;
+
+  /// Asks the agent for one more process that runs the program, unless that exists. There
+  /// `is_monitor` is true, and each call waits for its end and is skipped.
+  void want_monitor();
+  [[nodiscard]] bool is_monitor() const;
 
  private:
   friend class Job;

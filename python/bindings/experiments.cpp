@@ -5,10 +5,10 @@
 #include "federated/aggregation.h"
 #include "federated/draws.h"
 #include "federated/journal.h"
-#include "federated/rehearsal.h"
 #include "federated/researcher.h"
 #include "federated/tensor_file.h"
 #include "federated/update_check.h"
+#include "federated/virtual_round.h"
 #include "json_caster.h"
 
 namespace ripstop::python {
@@ -88,13 +88,14 @@ void bind_experiments(nb::module_& module) {
   bind_files(module);
   bind_journal(module);
   bind_draws(module);
-  module.def("rehearse", [](const json::object& round, const Files& parts, const Spool& spool,
-                            const std::filesystem::path& folder, const nb::callable& work) {
-    auto outcome = federated::rehearse(
-        round, parts, spool, folder,
-        [&](const json::object& orders) { return nb::cast<json::object>(work(orders)); });
-    return std::pair(std::move(outcome.head), std::move(outcome.files));
-  });
+  module.def(
+      "run_virtual_round", [](const json::object& round, const Files& parts, const Spool& spool,
+                              const std::filesystem::path& folder, const nb::callable& work) {
+        auto outcome = federated::run_virtual_round(
+            round, parts, spool, folder,
+            [&](const json::object& orders) { return nb::cast<json::object>(work(orders)); });
+        return std::pair(std::move(outcome.head), std::move(outcome.files));
+      });
   nb::class_<Researcher>(module, "Researcher")
       .def(nb::init<const std::filesystem::path&, const std::string&, const Spool*>(), nb::arg(),
            nb::arg(), nb::arg().none(), nb::keep_alive<1, 4>())

@@ -181,7 +181,7 @@ std::string write_manifest(const Manifest& manifest) {
 }
 
 Manifest read_manifest(std::string_view text) {
-  const json::value root = parse_object(text);
+  const json::value root = parse_loose_object(text);  // A C++ program's texts may be any bytes.
   if (string_of(member(root, "format")) != kFormat) throw FormatError("it is no Ripstop manifest");
   const std::uint64_t version = count_of(member(root, "version"));
   if (version == 0) throw FormatError("no checkpoint format has version 0");

@@ -21,7 +21,8 @@ namespace {
 std::string restore_file(const std::filesystem::path& path, State& state) {
   const Mapping file(open_state(path), Mapping::Access::kRead);
   Snapshot snapshot = read_safetensors(file.bytes());
-  Feed feed({});
+  const JobOptions defaults;
+  Feed feed(defaults);
   feed.take_from(snapshot);
   state.restore(snapshot);
   return feed.shards();
@@ -30,6 +31,9 @@ std::string restore_file(const std::filesystem::path& path, State& state) {
 }  // namespace
 
 std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, State& state) {
+  if (std::error_code ignored; !std::filesystem::is_directory(directory, ignored)) {
+    throw StorageError(fmt::format("there is no run folder {}.", directory.string()));
+  }
   FileSystem disk;
   CheckpointStore store(disk, directory / kCheckpointsFolderName, SIZE_MAX);
   const Manifest manifest = store.recover().manifest.value_or(Manifest{});

@@ -6,7 +6,12 @@
 #include <atomic>
 #include <csignal>
 
+#include <fmt/format.h>
+
 #include "base/resources.h"
+#include "checkpoint/store.h"
+#include "cluster/event_log.h"
+#include "ripstop/errors.h"
 #include "worker/session.h"
 
 namespace ripstop {
@@ -15,6 +20,18 @@ namespace {
 // A signal handler has no other way to its worker.
 std::atomic<Worker*> signalled_worker = nullptr;
 std::atomic<int> signalled_pid = 0;
+
+void check_export(const std::filesystem::path& path) {
+  const std::string top = path.empty() ? "" : *path.begin();
+  const bool leaves = path.is_absolute() || std::count(path.begin(), path.end(), "..") > 0;
+  if (leaves || top.empty() || top == "." || top == "lock" || top == kEventsFileName ||
+      top == kCheckpointsFolderName) {
+    throw UsageError(
+        fmt::format("cannot export {}: it must be a plain path within the run folder, and none of "
+                    "the job's own.",
+                    path.string()));
+  }
+}
 
 }  // namespace
 
@@ -100,11 +117,13 @@ void Worker::request_stop(const std::string& cause) {
 }
 
 void Worker::export_tensors(const std::string& name, const Snapshot& snapshot) {
+  check_export(name + ".safetensors");
   const auto buffer = publish(session_->link(), snapshot);
   session_->link().send(Export{name + ".safetensors", buffer->id});
 }
 
 void Worker::export_file(const std::string& path, std::string_view content) {
+  check_export(path);
   const auto buffer = session_->link().allocate(content.size());
   std::ranges::copy(std::as_bytes(std::span(content)), buffer->bytes.begin());
   session_->link().send(Export{path, buffer->id});

@@ -106,6 +106,17 @@ TEST_P(AgentTest, AStoppedJobResumesOnOtherWorkers) {
   EXPECT_EQ(final_weights(directory_), without_agent());
 }
 
+TEST(Worker, ExportsNothingOutsideTheRunFolderOrOverTheJobsOwnFiles) {
+  const ScratchDirectory scratch;
+  const auto worker = Worker::standalone(scratch.path());
+  for (const char* path : {"", "../x", "/x", "lock", "./lock", "events.jsonl", "checkpoints/1"}) {
+    EXPECT_THROW(worker->export_file(path, "text"), UsageError) << path;
+  }
+  worker->export_file("notes", "text");
+  EXPECT_EQ(worker->finish().value().kind, Outcome::Kind::kFinished);
+  EXPECT_EQ(scratch.read("notes"), "text");
+}
+
 TEST(EventLog, DropsALineThatACrashCutOff) {
   const ScratchDirectory scratch;
   EventLog(scratch.path())

@@ -134,6 +134,20 @@ TEST(Group, DeliversMessagesInOrderAfterTheSenderHasLeft) {
   });
 }
 
+TEST(Group, AReceiveThatHasTimedOutTakesNoLaterMessage) {
+  std::promise<void> timed_out;
+  on_ranks(2, [&](Group& group) {
+    Mesh& mesh = group.mesh();
+    if (group.rank() == 0) {
+      timed_out.get_future().wait();
+      return mesh.send(1, 5, {}, kPatience);
+    }
+    EXPECT_THROW(mesh.receive(*mesh.post_receive(0, 5), {}, Seconds(0)), JobFailed);
+    timed_out.set_value();
+    EXPECT_EQ(mesh.receive(*mesh.post_receive(0, 5), {}, kPatience), 0);
+  });
+}
+
 TEST(Group, GoesOnAfterAMismatch) {
   on_ranks(3, [](Group& group) {
     EXPECT_THAT([&] { sum(group, group.rank() == 1 ? 300'000 : 4); },

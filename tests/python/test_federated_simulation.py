@@ -178,7 +178,10 @@ class Spoiler(federated.Aggregator):
         ({"training": {"epochs": 1}}, "training must be a federated.Training"),
         ({"args": {"path": object()}}, "args"),
         ({"aggregator": Spoiler()}, "the result of Spoiler.aggregate has NaN in bias"),
-        ({"data": LABELLED, "nodes": 12}, r"(?s)node-01: Traceback.*shapes cannot.*and 2 more"),
+        (
+            {"data": LABELLED, "nodes": 12, "selection": federated.Selection(min_nodes=1)},
+            r"(?s)node-01: Traceback.*shapes cannot.*and 2 more",
+        ),
     ],
 )
 def test_bad_input_is_named(tmp_path, options, words):

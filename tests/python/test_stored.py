@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from opacus.accountants import RDPAccountant
 
 import ripstop
 from federation import Home
-from harness import ripstop_command
+from harness import TIME_LIMIT_S, ripstop_command
 
 STORED = Path(__file__).parents[1] / "stored"
 RELEASES = sorted(path.name for path in STORED.glob("[0-9]*"))
@@ -57,8 +58,11 @@ def test_a_federation_keeps_its_members_rules_accounts_and_rounds(tmp_path, rele
         assert "is for a researcher" in home.run("node", "join", invitation, code=1).stderr
         home.start_node("a")
         done = home.run(STORED / "researcher.py", program=[sys.executable, "-m", "ripstop.compat"])
-    # Opacus's accountant gives these for one and for three releases with a noise multiplier of 4.
-    assert [*map(float, done.stdout.split()[1:])] == pytest.approx([1.0126, 1.8476], abs=1e-3)
+    accountant, spent = RDPAccountant(), []
+    for _ in range(3):  # The sample's other experiment has spent the second.
+        accountant.step(noise_multiplier=4, sample_rate=1)
+        spent.append(accountant.get_epsilon(1e-5))
+    assert [*map(float, done.stdout.split()[1:])] == pytest.approx(spent[::2])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,9 @@ def test_a_newer_version_is_refused_and_left_alone(tmp_path, file, command):
     home = Home(copy_of(RELEASES[-1], file.split("/")[0], tmp_path))
     (path,) = tmp_path.glob(file)
     path.write_text(newer := re.sub(r'"version": \d+', '"version": 99', path.read_text()))
-    assert re.search(r"version 99.*Upgrade Ripstop", home.run(*command.split(), code=1).stderr)
+    home.spawn("command", *command.split())
+    assert home.processes["command"].wait(TIME_LIMIT_S) == 1
+    assert "99, and this release reads up to 1. Upgrade Ripstop" in home.log("command")
     assert path.read_text() == newer
 
 

@@ -128,7 +128,7 @@ def deal_shards(
 def deal_dirichlet(
     labels: Sequence[int], nodes: int, alpha: float, least: int, capped: bool, seed: int, /
 ) -> list[list[int]]: ...
-def rehearse(
+def run_virtual_round(
     round: _Json,
     parts: Mapping[str, File],
     spool: Spool,

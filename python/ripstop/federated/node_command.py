@@ -154,7 +154,10 @@ def _audit(options: argparse.Namespace) -> None:
         except ValueError:
             entry = {"time": 0, "event": "a damaged line"}
         if entry.get("version", 1) != 1:
-            raise StorageError(f"{path} has lines of version {entry['version']}. Upgrade Ripstop.")
+            raise StorageError(
+                f"{path} has version {entry['version']}, and this release reads up to 1. "
+                "Upgrade Ripstop."
+            )
         who, task = entry.get("researcher", "the owner"), entry.get("task")
         what = [f"{task} {entry['round']}" if task else "", entry.get("plan", "")[:16]]
         ending = [entry.get("data", ""), entry.get("message", "")]

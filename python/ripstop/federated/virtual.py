@@ -53,7 +53,7 @@ class VirtualNodes:
         self, spool: _core.Spool, head: Json, parts: Files, hear: Callable[[Json], object]
     ) -> tuple[Json, Files]:
         try:
-            return _core.rehearse(head, parts, spool, self.folder, self._carry_out_all)
+            return _core.run_virtual_round(head, parts, spool, self.folder, self._carry_out_all)
         except BrokenProcessPool:
             cause = "a worker has died, perhaps for lack of memory. Use fewer workers"
             return {"replies": {}, "error": cause}, {}

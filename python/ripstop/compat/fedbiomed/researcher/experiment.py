@@ -89,9 +89,6 @@ class Experiment(Workflow):
     def check_model_status(self) -> Responses:
         return Responses(self._plan_states(None).values())
 
-    def aggregated_params(self) -> dict[int, dict[str, Any]]:
-        return self._models()
-
     def training_replies(self) -> dict[int, Any]:
         return {number: self._shaped(replies) for number, replies in self._replies().items()}
 

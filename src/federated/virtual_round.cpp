@@ -1,4 +1,4 @@
-#include "federated/rehearsal.h"
+#include "federated/virtual_round.h"
 
 #include <map>
 #include <utility>
@@ -14,15 +14,15 @@ namespace {
 
 constexpr ConnectionId kResearcherLink = 0;
 
-class Rehearsal {
+class VirtualRound {
  public:
-  Rehearsal(json::object round, const Files& parts, const Spool& spool) : spool_(spool) {
+  VirtualRound(json::object round, const Files& parts, const Spool& spool) : spool_(spool) {
     for (const auto& node : object_of(round["nodes"])) {
       nodes_.emplace_back(node.key());
       hub_.connect(nodes_.size(), {nodes_.back()});
       hub_.receive(nodes_.size(), {{{"type", "hello"}, {"tasks", json::object{}}}});
     }
-    round["ticket"] = "rehearsal";
+    round["ticket"] = "virtual";
     round["patience_s"] = 1;
     json::object& ids = round["parts"].emplace_object();
     for (const auto& [name, blob] : parts) ids[name] = blob->id;
@@ -87,9 +87,9 @@ class Rehearsal {
 
 }  // namespace
 
-Message rehearse(json::object round, const Files& parts, const Spool& spool,
-                 const std::filesystem::path& folder, const VirtualWork& work) {
-  return Rehearsal(std::move(round), parts, spool).run(folder, work);
+Message run_virtual_round(json::object round, const Files& parts, const Spool& spool,
+                          const std::filesystem::path& folder, const VirtualWork& work) {
+  return VirtualRound(std::move(round), parts, spool).run(folder, work);
 }
 
 }  // namespace ripstop::federated

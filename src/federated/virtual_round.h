@@ -13,7 +13,7 @@ using VirtualWork = std::function<json::object(const json::object& orders)>;
 
 /// Returns the outcome of a researcher's `round` message, which needs no ticket. The privacy that
 /// the nodes spend is kept in `folder`. Throws Error, and what `work` throws.
-Message rehearse(json::object round, const Files& parts, const Spool& spool,
-                 const std::filesystem::path& folder, const VirtualWork& work);
+Message run_virtual_round(json::object round, const Files& parts, const Spool& spool,
+                          const std::filesystem::path& folder, const VirtualWork& work);
 
 }  // namespace ripstop::federated
