@@ -5,20 +5,12 @@
 
 #include <fmt/format.h>
 
-#include "kernels/half.h"
+#include "kernels/numbers.h"
 #include "kernels/vectorise.h"
 #include "ripstop/errors.h"
 
 namespace ripstop {
 namespace {
-
-template <class T>
-struct Native {
-  using Storage = T;
-  using Sum = T;
-  static T widen(T value) { return value; }
-  static T narrow(T value) { return value; }
-};
 
 template <class Type>
 struct Loops {
@@ -81,44 +73,14 @@ Kernels select(InstructionSet set) {
           .all_zeros = compiled_for<&Loops<Type>::all_zeros>(set)};
 }
 
-std::vector<InstructionSet> detect() {
-  std::vector sets{InstructionSet::kPortable};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) sets.push_back(InstructionSet::kAvx2);
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back(InstructionSet::kAvx512);
-  }
-#endif
-  return sets;
-}
-
 }  // namespace
 
-std::string_view name_of(InstructionSet set) {
-  if (set == InstructionSet::kAvx512) return "AVX-512";
-  return set == InstructionSet::kAvx2 ? "AVX2" : "portable";
-}
-
-const std::vector<InstructionSet>& supported_instruction_sets() {
-  static const std::vector<InstructionSet> sets = detect();
-  return sets;
-}
-
 Kernels kernels_for(DType dtype, InstructionSet set) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return select<Float16>(set);
-    case DType::kBFloat16:
-      return select<BFloat16>(set);
-    case DType::kFloat32:
-      return select<Native<float>>(set);
-    case DType::kFloat64:
-      return select<Native<double>>(set);
-    default:
-      throw UsageError(fmt::format(
-          "cannot sum gradients of type {}. Train the parameter as F16, BF16, F32 or F64.",
-          name_of(dtype)));
-  }
+  Kernels kernels{};
+  if (visit_float(dtype, [&]<class Type>(Type) { kernels = select<Type>(set); })) return kernels;
+  throw UsageError(
+      fmt::format("cannot sum gradients of type {}. Train the parameter as F16, BF16, F32 or F64.",
+                  name_of(dtype)));
 }
 
 }  // namespace ripstop
