@@ -56,6 +56,7 @@ class Way:
 
 
 PRELUDES = {
+    "README.md": "",
     "docs/data.md": names("data"),
     "docs/guide.md": names("guide"),
     "docs/models.md": names("models"),
