@@ -105,7 +105,7 @@ bench: build configure-release
 bench-cluster: build
 	@scripts/setup.sh data
 	@scripts/setup.sh network
-	python benchmarks/step_time.py --two-hosts
+	python benchmarks/step_time.py --two-hosts --rounds 16
 	python benchmarks/host_loss.py
 
 clean:

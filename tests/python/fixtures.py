@@ -12,6 +12,7 @@ import pytest
 pytest.register_assert_rewrite("harness", "launching", "several_hosts")
 # The scripts are written for CPUs. Tests of GPUs name their --devices.
 os.environ["RIPSTOP_DEVICES"] = "cpu"
+os.environ["HF_HUB_OFFLINE"] = "1"  # Tests use only loopback.
 # TensorBoard's own switch. Without it, its readers spend seconds importing TensorFlow.
 sys.modules["tensorboard.compat.notf"] = ModuleType("notf")
 sys.path.append(str(Path(__file__).with_name("scripts")))

@@ -30,7 +30,7 @@ class Storm:
         self._random = random.Random(seed)
         self._spares_one, self._spared = spares_one, None
         self._flags = [*RULES, *(["--listen=127.0.0.1:0"] if "host_joins" in weights else [])]
-        self._guest = None
+        self._guest, self._furthest = None, 0
         self.runs = [self._launch(None)]
 
     @property
@@ -62,14 +62,16 @@ class Storm:
         return {"step": -1, "workers": []}
 
     def _after_progress(self):
-        """Waits for two steps in a row, since a job that makes none between its deaths gives up."""
+        """Waits for steps beyond all earlier ones, since a job gives up if it keeps losing workers
+        without any."""
         deadline, last, rises = time.monotonic() + TIME_LIMIT_S, -1, 0
         while rises < 2:
             assert self.run.process.poll() is None, self.run.stderr[-3000:]
             assert time.monotonic() < deadline, f"no progress:\n{self.run.stderr[-3000:]}"
             time.sleep(0.01)
             status = self._status()
-            rises, last = rises + (0 <= last < status["step"]), status["step"]
+            rises += last >= 0 and status["step"] > self._furthest
+            last, self._furthest = status["step"], max(self._furthest, status["step"])
         return status
 
     def _note_footprint(self, status):

@@ -33,7 +33,13 @@ def policy(options: argparse.Namespace) -> None:
     names = (*_SWITCHES, "budget", "delta", "min_samples", "min_group", "peers")
     if changes := {name: getattr(options, name) for name in names if name in options}:
         site.change_policy(changes)
-    show_table(["RULE", "VALUE"], ([_flag(n), _shown(v)] for n, v in site.policy().items()))
+    rules = site.policy()
+    shown = {name: _shown(value) for name, value in rules.items()}
+    if rules["budget"] is not None:
+        shown["require_dp"] = "yes, since there is a budget"
+    if not rules["statistics"]:
+        shown["require_secagg"] = "yes, since it tells no statistics"
+    show_table(["RULE", "VALUE"], ([_flag(name), text] for name, text in shown.items()))
     print()
     rows = (
         [data["name"], f"{data['epsilon']:.4g}", _shown(data["exposed"])]
