@@ -82,7 +82,7 @@ class Worker {
   /// True on one live worker, and never on one that is catching up.
   bool is_leader();
 
-  /// Leaves the job at the next boundary. Async-signal-safe.
+  /// Leaves the job at the next boundary, or stops a standalone one there. Async-signal-safe.
   void leave() noexcept;
   /// Has that signal call `leave`, for as long as this worker lives.
   void leave_on(int signal);

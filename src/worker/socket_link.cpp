@@ -54,7 +54,8 @@ std::unique_ptr<Worker> Worker::from_agent() {
   return std::make_unique<Worker>(std::make_unique<SocketLink>(Fd(kLinkFd)));
 }
 
-SocketLink::SocketLink(Fd socket) : channel_(std::move(socket)) {
+SocketLink::SocketLink(Fd socket, ToCoordinator farewell)
+    : channel_(std::move(socket)), farewell_(std::move(farewell)) {
   const ToWorker first = SocketLink::receive();
   if (const auto* dismiss = std::get_if<Dismiss>(&first)) throw Dismissed(dismiss->outcome.message);
   welcome_ = std::get<Welcome>(first);
@@ -93,7 +94,7 @@ void SocketLink::send(const ToCoordinator& message) {
     if (dropped) channel_.post(encode(Unshare{item.first}));
     return dropped;
   });
-  if (leaving_.exchange(false)) channel_.post(encode(Leave{}));
+  if (leaving_.exchange(false)) channel_.post(encode(farewell_));
   channel_.send(encode(message));
 }
 

@@ -23,8 +23,8 @@ inline constexpr const char* kLinkVariable = "RIPSTOP_LINK";
 /// so a worker that is merely slow, or holds an interpreter's lock, never looks dead.
 class SocketLink : public Link {
  public:
-  /// Waits for the Welcome. Throws Dismissed if none will come.
-  explicit SocketLink(Fd socket);
+  /// Waits for the Welcome. Throws Dismissed if none will come. `leave` has it send `farewell`.
+  explicit SocketLink(Fd socket, ToCoordinator farewell = Leave{});
   ~SocketLink() override;
 
   [[nodiscard]] const Welcome& welcome() const override { return welcome_; }
@@ -49,6 +49,7 @@ class SocketLink : public Link {
   void beat();
 
   Channel channel_;
+  ToCoordinator farewell_;
   Welcome welcome_;
   MemoryValet valet_;
   std::atomic<bool> leader_ = false;

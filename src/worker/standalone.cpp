@@ -75,7 +75,8 @@ class HostThread {
 class StandaloneLink : public SocketLink {
  public:
   StandaloneLink(Fd socket, std::unique_ptr<HostThread> host)
-      : SocketLink(std::move(socket)), host_(std::move(host)) {}
+      : SocketLink(std::move(socket), StopJob{"stopped, since its only worker leaves"}),
+        host_(std::move(host)) {}
 
   std::optional<Outcome> close() override { return host_->wait(); }
 
