@@ -385,7 +385,10 @@ def test_secagg_gives_the_plain_model_and_survives_a_breakpoint(home, version_6)
         home.run("node", f"--name={node}", "policy", "--min-group=2")
     assert plain.run(1) == secure.run(1) == 1
     torch.testing.assert_close(weights_of(secure), weights_of(plain), rtol=0, atol=1e-6)
-    assert home.audit("a")[-1]["secagg"] != home.audit("a")[-3]["secagg"]
+    assert [entry["secagg"] for entry in home.audit("a") if entry["event"] == "run"][-2:] == [
+        False,
+        True,
+    ]
     resumed = Experiment.load_breakpoint()
     assert resumed.secagg.active
     resumed.set_aggregator(aggregators.Scaffold())
