@@ -67,6 +67,9 @@ struct Standing {
   bool overruled = false;
   bool everywhere = false;
 };
+constexpr Standing::Role last_of(Standing::Role /*any*/) {
+  return Standing::Role::kLeading;
+}
 
 // To the chair
 

@@ -341,6 +341,23 @@ using ToWorker = std::variant<Welcome, Lead, Skip, Admit, Audit, Capture, Procee
                               Reduce, Exchange, Post, Commit, Recall, Detach, Dismiss, Lend, Revoke,
                               Divide, Route, Restart, Baton>;
 
+// For net/wire.h.
+constexpr Purpose last_of(Purpose /*any*/) {
+  return Purpose::kConfer;
+}
+constexpr Reached last_of(Reached /*any*/) {
+  return Reached::kEnd;
+}
+constexpr CallKind last_of(CallKind /*any*/) {
+  return CallKind::kEvaluate;
+}
+constexpr Fault::Kind last_of(Fault::Kind /*any*/) {
+  return Fault::Kind::kExit;
+}
+constexpr Outcome::Kind last_of(Outcome::Kind /*any*/) {
+  return Outcome::Kind::kFailed;
+}
+
 /// The buffers that a worker must be able to open when it gets `message`.
 std::vector<BufferId> buffers_named_in(const ToWorker& message);
 

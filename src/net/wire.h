@@ -1,5 +1,6 @@
 // The binary encoding of messages. A struct is its members in order, a string or container a
 // count and its items, an optional or variant a tag and its value. Numbers are little-endian.
+// An enum needs a function `last_of(Enum)` in its namespace, which gives its highest value.
 #pragma once
 
 #include <bit>
@@ -22,6 +23,9 @@
 namespace ripstop::wire {
 
 static_assert(std::endian::native == std::endian::little);
+
+/// What the containers of one message may take in memory, where a byte can become dozens.
+inline constexpr std::size_t kMostDecodedBytes = std::size_t{512} << 20;
 
 class Writer {
  public:
@@ -85,7 +89,10 @@ class Reader {
 
   template <class T>
   void get(T& value) {
-    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+    if constexpr (std::is_enum_v<T>) {
+      value = static_cast<T>(read<std::underlying_type_t<T>>());
+      if (value > last_of(T{})) throw FormatError("a message has a value of an unknown kind");
+    } else if constexpr (std::is_arithmetic_v<T>) {
       consume(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else if constexpr (!std::is_empty_v<T>) {
       boost::pfr::for_each_field(value, [this](auto& field) { this->get(field); });
@@ -99,17 +106,19 @@ class Reader {
   template <class T>
   void get(std::vector<T>& items) {
     // Grown item by item, so that a false count cannot reserve memory.
-    for (auto count = read<std::uint32_t>(); count > 0; --count) get(items.emplace_back());
+    for (auto count = read_count(sizeof(T)); count > 0; --count) get(items.emplace_back());
   }
 
   template <class T>
   void get(std::set<T>& items) {
-    for (auto count = read<std::uint32_t>(); count > 0; --count) items.insert(read<T>());
+    for (auto count = read_count(kNodeBytes + sizeof(T)); count > 0; --count)
+      items.insert(read<T>());
   }
 
   template <class Key, class T>
   void get(std::map<Key, T>& items) {
-    for (auto count = read<std::uint32_t>(); count > 0; --count) get(items[read<Key>()]);
+    for (auto count = read_count(kNodeBytes + sizeof(Key) + sizeof(T)); count > 0; --count)
+      get(items[read<Key>()]);
   }
 
   void get(std::chrono::milliseconds& duration) {
@@ -139,6 +148,17 @@ class Reader {
   [[nodiscard]] bool done() const { return rest_.empty(); }
 
  private:
+  static constexpr std::size_t kNodeBytes = 4 * sizeof(void*);
+
+  std::size_t read_count(std::size_t item_bytes) {
+    const std::size_t count = read<std::uint32_t>();
+    decoded_bytes_ += count * item_bytes;
+    if (decoded_bytes_ > kMostDecodedBytes) {
+      throw FormatError("a message has so many items that they would take over 512 MiB");
+    }
+    return count;
+  }
+
   std::string_view consume(std::size_t size) {
     if (size > rest_.size()) throw FormatError("a message ends too early");
     const std::string_view bytes = rest_.substr(0, size);
@@ -147,6 +167,7 @@ class Reader {
   }
 
   std::string_view rest_;
+  std::size_t decoded_bytes_ = 0;
 };
 
 template <class T>

@@ -12,6 +12,14 @@
 #include "kernels/reduce.h"
 #include "ripstop/tensor.h"
 
+namespace ripstop {
+
+constexpr DType last_of(DType /*any*/) {
+  return DType::kComplex64;
+}
+
+}  // namespace ripstop
+
 namespace ripstop::named {
 
 enum class Kind : std::uint8_t {
@@ -25,6 +33,14 @@ enum class Kind : std::uint8_t {
 };
 
 enum class Reduction : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+
+// For net/wire.h.
+constexpr Kind last_of(Kind /*any*/) {
+  return Kind::kJoin;
+}
+constexpr Reduction last_of(Reduction /*any*/) {
+  return Reduction::kProduct;
+}
 
 std::string_view name_of(Kind kind);
 std::string_view name_of(Reduction reduction);
