@@ -29,7 +29,13 @@ Fd open_file(const fs::path& path, int flags) {
 }
 
 std::string read_file(const fs::path& path) {
-  return std::string(text_of(Mapping(open_file(path, O_RDONLY), Mapping::Access::kRead).bytes()));
+  constexpr std::size_t kMostBytes = std::size_t{1} << 30;
+  const Mapping file(open_file(path, O_RDONLY), Mapping::Access::kRead);
+  if (file.bytes().size() > kMostBytes) {
+    throw StorageError(fmt::format("cannot read {}: it has {} bytes, and the limit is {}",
+                                   path.string(), file.bytes().size(), kMostBytes));
+  }
+  return std::string(text_of(file.bytes()));
 }
 
 void make_directories(const fs::path& path) {

@@ -31,7 +31,7 @@ inline constexpr std::string_view kPartialSuffix = ".partial";
 /// open(2), close-on-exec. Throws StorageError.
 Fd open_file(const std::filesystem::path& path, int flags);
 
-/// Throws StorageError.
+/// Throws StorageError, also for a file of over 1 GiB.
 std::string read_file(const std::filesystem::path& path);
 
 /// Creates `path` and its parents unless they exist. Throws StorageError.

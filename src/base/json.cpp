@@ -61,6 +61,7 @@ const T& require(const T* found, std::string_view expected) {
 }
 
 json::object parse_with(std::string_view text, json::parse_options options) {
+  check_json_size(text);
 #if BOOST_VERSION >= 108300
   options.numbers = json::number_precision::precise;
 #endif
@@ -79,6 +80,24 @@ std::string to_text(const json::value& value) {
 
 std::string to_indented_text(const json::value& value) {
   return Printer(true).print(value) + "\n";
+}
+
+void check_json_size(std::string_view text) {
+  if (text.size() > kMostJsonBytes) {
+    throw FormatError(
+        fmt::format("JSON of {} bytes is over the limit of {}", text.size(), kMostJsonBytes));
+  }
+  if (text.size() <= kMostJsonValues) return;
+  std::size_t values = 0;
+  bool quoted = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '\\') ++at;
+    if (c == '"') quoted = !quoted;
+    if (!quoted && (c == ',' || c == '[' || c == '{') && ++values > kMostJsonValues) {
+      throw FormatError(fmt::format("JSON has over {} values", kMostJsonValues));
+    }
+  }
 }
 
 json::object parse_object(std::string_view text) {

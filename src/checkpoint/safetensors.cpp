@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -17,6 +18,7 @@ namespace {
 
 using HeaderSize = std::uint64_t;
 constexpr std::size_t kLineBytes = 64;
+constexpr std::size_t kMostDimensions = 64;
 constexpr std::string_view kMetadata = "__metadata__";
 
 void insert_once(json::object& object, std::string_view name, json::value value) {
@@ -25,10 +27,42 @@ void insert_once(json::object& object, std::string_view name, json::value value)
   }
 }
 
+void check_dimensions(std::string_view name, std::size_t count) {
+  if (count <= kMostDimensions) return;
+  throw FormatError(fmt::format("tensor {} has {} dimensions, and the limit is {}", name, count,
+                                kMostDimensions));
+}
+
+/// Tensors that shared bytes would make a copy of the file any number of times as large.
+void check_disjoint(const std::vector<Tensor>& tensors) {
+  std::vector<std::pair<const std::byte*, const Tensor*>> places;
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.bytes().empty()) places.emplace_back(tensor.bytes().data(), &tensor);
+  }
+  std::ranges::sort(places);
+  for (std::size_t i = 1; i < places.size(); ++i) {
+    const auto [begin, earlier] = places[i - 1];
+    if (begin + earlier->bytes().size() <= places[i].first) continue;
+    throw FormatError(
+        fmt::format("the tensors {} and {} overlap", earlier->name, places[i].second->name));
+  }
+}
+
+/// A state that could not be read again must fail while its job still runs.
+void check_readable(const Snapshot& snapshot, std::string_view header) try {
+  for (const Tensor& tensor : snapshot.tensors) check_dimensions(tensor.name, tensor.shape.size());
+  check_json_size(header);
+} catch (const FormatError& error) {
+  throw UsageError(fmt::format(
+      "cannot store the state: {}. Keep its data in fewer and flatter tensors.", error.what()));
+}
+
 Tensor read_tensor(std::string_view name, const json::value& entry,
                    std::span<const std::byte> data) {
   Tensor tensor{std::string(name), dtype_named(string_of(member(entry, "dtype"))), {}, data.data()};
-  for (const json::value& extent : array_of(member(entry, "shape"))) {
+  const json::array& shape = array_of(member(entry, "shape"));
+  check_dimensions(name, shape.size());
+  for (const json::value& extent : shape) {
     tensor.shape.push_back(static_cast<std::int64_t>(count_of(extent)));
   }
   const json::array& offsets = array_of(member(entry, "data_offsets"));
@@ -71,6 +105,7 @@ SafetensorsWriter::SafetensorsWriter(const Snapshot& snapshot) {
   header_ = to_text(header);
   const std::size_t used = sizeof(HeaderSize) + header_.size();
   header_.append((kLineBytes - (used % kLineBytes)) % kLineBytes, ' ');
+  check_readable(snapshot, header_);
   const HeaderSize header_size = header_.size();
   header_.insert(0, text_of(std::as_bytes(std::span(&header_size, 1))));
   size_bytes_ = header_.size() + offset;
@@ -113,6 +148,7 @@ Snapshot read_safetensors(std::span<const std::byte> bytes) {
       snapshot.fields.push_back({std::string(field.key()), string_of(field.value())});
     }
   }
+  check_disjoint(snapshot.tensors);
   return snapshot;
 }
 

@@ -14,7 +14,7 @@ namespace ripstop {
 /// Lays out a snapshot, whose fields become the file's metadata. The snapshot must outlive it.
 class SafetensorsWriter {
  public:
-  /// Throws UsageError if a name is used twice.
+  /// Throws UsageError if a name is used twice, or if `read_safetensors` would refuse the file.
   explicit SafetensorsWriter(const Snapshot& snapshot);
 
   [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }

@@ -37,6 +37,24 @@ std::ifstream open_log(const fs::path& directory) {
   return file;
 }
 
+/// Like `std::getline`, but a line that is over the limit comes back empty.
+bool read_line(std::istream& file, std::string& line) {
+  constexpr std::size_t kMostLineBytes = std::size_t{64} << 20;
+  std::array<char, 4096> part;
+  line.clear();
+  for (std::size_t size = 0;; file.clear()) {
+    const bool ended = file.getline(part.data(), part.size()).good();
+    const auto count = static_cast<std::size_t>(file.gcount()) - (ended ? 1 : 0);
+    size += count;
+    if (size > kMostLineBytes) {
+      line.clear();
+    } else {
+      line.append(part.data(), count);
+    }
+    if (ended || file.eof() || file.bad()) return ended || size > 0;
+  }
+}
+
 }  // namespace
 
 LogDamage read_events(const fs::path& directory,
@@ -47,13 +65,15 @@ LogDamage read_events(const fs::path& directory,
   json::parser parser({}, options);
   std::array<unsigned char, 4096> memory{};
   LogDamage damage;
-  for (std::string line; std::getline(file, line);) {
+  for (std::string line; read_line(file, line);) {
     json::monotonic_resource arena(memory.data(), memory.size());
     boost::system::error_code error;
     parser.reset(&arena);
-    parser.write(line, error);
-    bool whole = !error;
+    bool whole = false;
     try {
+      check_json_size(line);
+      parser.write(line, error);
+      whole = !error;
       if (whole) take(object_of(parser.release()));
     } catch (const FormatError&) {
       whole = false;

@@ -33,9 +33,18 @@ Tensor as_tensor(std::string_view name, const std::vector<std::uint64_t>& number
 void take_tensor(Snapshot& snapshot, std::string_view name, std::vector<std::uint64_t>& out) {
   const auto tensor = std::ranges::find(snapshot.tensors, name, &Tensor::name);
   if (tensor == snapshot.tensors.end()) return;
+  if (tensor->dtype != DType::kUInt64) {
+    throw FormatError(fmt::format("the state has {} as {}", name, name_of(tensor->dtype)));
+  }
   out.resize(tensor->bytes().size() / sizeof(std::uint64_t));
   std::ranges::copy(tensor->bytes(), std::as_writable_bytes(std::span(out)).begin());
   snapshot.tensors.erase(tensor);
+}
+
+bool ends_fit(const Draw& draw) {
+  return draw.ends.empty() ||
+         (draw.ends.front() != 0 && draw.ends.back() == draw.samples.size() &&
+          std::ranges::adjacent_find(draw.ends, std::greater_equal{}) == draw.ends.end());
 }
 
 void check_draw(const Draw& draw, std::uint64_t samples) {
@@ -46,11 +55,7 @@ void check_draw(const Draw& draw, std::uint64_t samples) {
         "this data set.",
         most, samples));
   }
-  if (!draw.ends.empty() &&
-      (draw.ends.front() == 0 || draw.ends.back() != draw.samples.size() ||
-       std::ranges::adjacent_find(draw.ends, std::greater_equal{}) != draw.ends.end())) {
-    throw UsageError("the batch sampler gives an empty batch. Leave it out.");
-  }
+  if (!ends_fit(draw)) throw UsageError("the batch sampler gives an empty batch. Leave it out.");
 }
 
 }  // namespace
@@ -275,9 +280,14 @@ void Feed::read_shards(const std::string& text) {
   unended_.clear();
   if (text.empty()) return;
   const json::value root = parse_object(text);
-  const auto shards = static_cast<std::uint32_t>(count_of(member(root, "shards")));
+  const auto shards = count_of(member(root, "shards"));
   for (const json::value& place : array_of(member(root, "unended"))) {
-    unended_.push_back({static_cast<std::uint32_t>(count_of(member(place, "shard"))), shards,
+    const std::uint64_t shard = count_of(member(place, "shard"));
+    if (shards > kMaxEngines || shard >= shards ||
+        (!unended_.empty() && shard <= unended_.back().shard)) {
+      throw FormatError("the shards of a stream are out of range or out of order");
+    }
+    unended_.push_back({static_cast<std::uint32_t>(shard), static_cast<std::uint32_t>(shards),
                         string_of(member(place, "position"))});
   }
 }
@@ -296,6 +306,7 @@ void Feed::take_from(Snapshot& snapshot) {
   if (field != snapshot.fields.end()) snapshot.fields.erase(field);
   take_tensor(snapshot, kSamplesTensor, draw_.samples);
   take_tensor(snapshot, kEndsTensor, draw_.ends);
+  if (!ends_fit(draw_)) throw FormatError("the state's batches do not fit its samples");
 }
 
 }  // namespace ripstop
