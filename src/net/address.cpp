@@ -107,6 +107,7 @@ Address split_endpoint(const std::string& endpoint, const std::string& option) {
   const auto [stop, error] = std::from_chars(endpoint.data() + (colon + 1), end, address.port);
   const bool bracketed = address.ip.starts_with('[') && address.ip.ends_with(']');
   if (colon == std::string::npos || error != std::errc{} || stop != end ||
+      std::ranges::any_of(endpoint, [](unsigned char c) { return c < ' '; }) ||
       (!bracketed && address.ip.find(':') != std::string::npos)) {
     throw UsageError(fmt::format(
         "{} needs HOST:PORT with a port up to 65535, such as 10.0.0.1:7000, but is \"{}\".", option,

@@ -45,10 +45,9 @@ std::pair<Fd, Fd> socket_pair() {
   return {Fd(fds[0]), Fd(fds[1])};
 }
 
-void Channel::check_length(std::size_t length) {
-  if (length > kMaxFrameBytes) {
-    throw FormatError(
-        fmt::format("a message of {} bytes is over the limit of {}", length, kMaxFrameBytes));
+void Channel::check_length(std::size_t length, std::size_t most) {
+  if (length > most) {
+    throw FormatError(fmt::format("a message of {} bytes is over the limit of {}", length, most));
   }
 }
 
@@ -114,12 +113,12 @@ bool Channel::read_some() {
   return true;
 }
 
-std::optional<std::string> Channel::poll() {
+std::optional<std::string> Channel::poll(std::size_t most_bytes) {
   while (true) {
     Length length = 0;
     if (incoming_.size() >= sizeof length) {
       std::memcpy(&length, incoming_.data(), sizeof length);
-      check_length(length);
+      check_length(length, most_bytes);
       if (incoming_.size() >= sizeof length + length) {
         std::string frame = incoming_.substr(sizeof length, length);
         incoming_.erase(0, sizeof length + length);

@@ -23,7 +23,7 @@ class Channel {
  public:
   static constexpr std::size_t kMaxFrameBytes = std::size_t{64} << 20;
   /// Throws FormatError if a frame of that length is too long.
-  static void check_length(std::size_t length);
+  static void check_length(std::size_t length, std::size_t most = kMaxFrameBytes);
 
   explicit Channel(Fd socket) : socket_(std::move(socket)) {}
 
@@ -37,7 +37,7 @@ class Channel {
   void send(std::string_view frame, Fd attachment = {});
 
   /// The next frame, if it has arrived. Throws FormatError for one that is too long.
-  std::optional<std::string> poll();
+  std::optional<std::string> poll(std::size_t most_bytes = kMaxFrameBytes);
   /// Blocks for the next frame. Returns none if the peer has gone or `timeout` has passed.
   std::optional<std::string> receive(std::optional<std::chrono::milliseconds> timeout = {});
   /// The oldest descriptor that has arrived. Throws Error if there is none.

@@ -24,6 +24,9 @@ struct Hello {
   std::uint64_t rank = 0;
 };
 
+/// Besides the ranks, the callers that have yet to show the token. The oldest makes room.
+constexpr std::size_t kMostStrangers = 64;
+
 /// News, or why the sender has given up.
 using Frame = std::variant<News, std::string>;
 
@@ -53,7 +56,7 @@ Channel call(const Card& card, std::size_t own, Seconds timeout,
 /// None until the caller has spoken. Nonsense gives a Hello without a token.
 std::optional<Hello> hello_from(Channel& caller) {
   try {
-    if (const auto frame = caller.poll()) return wire::decode<Hello>(*frame);
+    if (const auto frame = caller.poll(sizeof(Hello))) return wire::decode<Hello>(*frame);
     return caller.closed() ? std::optional(Hello{}) : std::nullopt;
   } catch (const FormatError&) {
     return Hello{};
@@ -99,7 +102,10 @@ void Forum::connect_hosts(const Entrance& entrance, const Members& members, Seco
     std::vector<pollfd> requests = {{.fd = entrance.listener.get(), .events = POLLIN}};
     for (const Channel& caller : callers) requests.push_back({.fd = caller.fd(), .events = POLLIN});
     nap_on(requests);
-    while (Fd socket = accept_from(entrance.listener)) callers.emplace_back(std::move(socket));
+    while (Fd socket = accept_from(entrance.listener)) {
+      if (callers.size() == members.size() + kMostStrangers) callers.pop_front();
+      callers.emplace_back(std::move(socket));
+    }
     for (auto caller = callers.begin(); caller != callers.end();) {
       const std::optional<Hello> hello = hello_from(*caller);
       if (hello && hello->token == entrance.card.token && hello->rank > own_ &&
