@@ -31,9 +31,13 @@ std::string plain_cell(std::string cell) {
        {"\x1a", ""}}};
   if (std::ranges::any_of(cell, [](unsigned char c) { return c > 127 || c == 0x1a; })) {
     for (const auto& [odd, plain] : kLookalikes) {
-      for (std::size_t at = 0; (at = cell.find(odd, at)) != std::string::npos;) {
-        cell.replace(at, odd.size(), plain);
+      std::string replaced;
+      std::size_t from = 0;
+      for (std::size_t at = 0; (at = cell.find(odd, from)) != std::string::npos;) {
+        replaced.append(cell, from, at - from) += plain;
+        from = at + odd.size();
       }
+      if (from > 0) cell = replaced.append(cell, from);
     }
   }
   return std::string(trimmed(cell));
@@ -64,6 +68,11 @@ std::vector<CsvRow> split_csv(std::string_view text, char delimiter, std::size_t
   std::string cell;
   std::size_t line = 1;
   bool quoted = false;
+  std::size_t blank = 0;  // So many of the cell's first bytes are known to be space.
+  const auto is_blank = [&] {
+    blank = std::min(cell.find_first_not_of(" \t\r\n", blank), cell.size());
+    return blank == cell.size();
+  };
   for (std::size_t at = 0; at <= text.size() && rows.size() < most_rows; ++at) {
     const char c = at < text.size() ? text[at] : '\n';
     const char next = at + 1 < text.size() ? text[at + 1] : '\0';
@@ -72,12 +81,13 @@ std::vector<CsvRow> split_csv(std::string_view text, char delimiter, std::size_t
     if (ends_line) ++line;
     if (c == '"' && quoted && next == '"') {
       cell += text[++at];
-    } else if (c == '"' && (quoted || trimmed(cell).empty())) {
+    } else if (c == '"' && (quoted || is_blank())) {
       quoted = !quoted;
     } else if (quoted || (c != delimiter && !ends_line)) {
       cell += c;
     } else {
       row.cells.push_back(plain_cell(std::exchange(cell, {})));
+      blank = 0;
       if (!ends_line) continue;
       if (!std::ranges::all_of(row.cells, &std::string::empty)) rows.push_back(std::move(row));
       row = {line};

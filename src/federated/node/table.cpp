@@ -14,6 +14,9 @@ namespace ripstop::federated {
 namespace {
 
 constexpr std::size_t kJudgedRows = 1000;
+/// Short rows are filled up with this many cells at most, and a few for each that the file has.
+constexpr std::size_t kMostAddedCells = std::size_t{1} << 22;
+constexpr std::size_t kMostAddedPerCell = 8;
 
 bool is_number(const std::string& cell) {
   return number_in(cell, '.') || number_in(cell, ',');
@@ -131,15 +134,18 @@ std::optional<std::size_t> Table::find_header(std::size_t width) const {
   };
   const bool has_numbers = std::ranges::max(balance) > 0;
   std::optional<std::size_t> header;
+  std::size_t in_header = 0;
   for (std::size_t i = 0; i < judged.size() && !is_data(judged[i]); ++i) {
     const CsvRow& row = judged[i];
     // Below a header, a row with numbers is data with a mistake in it, which must not vanish.
-    if (header && filled(judged[*header]) == fullest &&
+    if (header && in_header == fullest &&
         (!has_numbers || std::ranges::any_of(row.cells, is_number))) {
       break;
     }
-    if (2 * filled(row) > fullest && (!header || filled(row) >= filled(judged[*header])))
+    if (2 * filled(row) > fullest && filled(row) >= in_header) {
       header = i;
+      in_header = filled(row);
+    }
   }
   return header;
 }
@@ -168,6 +174,12 @@ void Table::square_up(std::optional<CsvRow> header, std::size_t width) {
     while (header->cells.size() > width && header->cells.back().empty()) header->cells.pop_back();
     width = std::max(width, header->cells.size());
   }
+  std::size_t cells = 0;
+  for (const CsvRow& row : rows_) cells += row.cells.size();
+  if (rows_.size() * width > cells + kMostAddedCells + (kMostAddedPerCell * cells)) {
+    throw UsageError(fmt::format("it has {} columns, but its {} rows have only {} cells in all",
+                                 width, rows_.size(), cells));
+  }
   std::vector<std::string> names = header ? header->cells : std::vector<std::string>();
   const std::size_t named = names.size();
   names.resize(width);
@@ -185,11 +197,16 @@ void Table::square_up(std::optional<CsvRow> header, std::size_t width) {
     }
     row.cells.resize(width);
   }
-  for (auto c = static_cast<std::ptrdiff_t>(width) - 1; c >= 0; --c) {
-    if (used[c] || !names[c].empty()) continue;
-    names.erase(names.begin() + c);
-    for (CsvRow& row : rows_) row.cells.erase(row.cells.begin() + c);
-  }
+  for (std::size_t c = 0; c < width; ++c) used[c] = used[c] || !names[c].empty();
+  const auto keep_used = [&](std::vector<std::string>& all) {
+    std::size_t kept = 0;
+    for (std::size_t c = 0; c < width; ++c) {
+      if (used[c]) all[kept++].swap(all[c]);
+    }
+    all.resize(kept);
+  };
+  keep_used(names);
+  for (CsvRow& row : rows_) keep_used(row.cells);
   names_ = std::move(names);
 }
 
