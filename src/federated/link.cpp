@@ -13,6 +13,8 @@ namespace ripstop::federated {
 namespace {
 
 constexpr std::uint64_t kMostFileBytes = std::uint64_t{1} << 44;
+/// What a place in the queue takes besides its head.
+constexpr std::size_t kQueuedBytes = 1024;
 
 }  // namespace
 
@@ -38,6 +40,11 @@ void Link::send(Message message) {
     throw UsageError(fmt::format("a message has {} bytes of text, and the limit is {}.",
                                  outgoing.head.size(), WebSocket::kMostMessageBytes));
   }
+  if (failure_) return;
+  unsent_bytes_ += outgoing.head.size();
+  if (unsent_bytes_ + (queue_.size() * kQueuedBytes) > kMostUnsentBytes) {
+    return fail({"it does not read what it is sent"});
+  }
   queue_.push_back(std::move(outgoing));
   if (queue_.size() == 1 && socket_) write_next({});
 }
@@ -46,6 +53,7 @@ void Link::write_next(std::string buffer) {
   if (queue_.front().head.empty() && queue_.front().transfers.empty()) queue_.pop_front();
   if (queue_.empty()) return;
   Outgoing& next = queue_.front();
+  unsent_bytes_ -= next.head.size();
   if (!next.head.empty()) return socket_->write(std::exchange(next.head, {}), true);
   Transfer& transfer = next.transfers.front();
   buffer.resize(std::min<std::uint64_t>(kChunkBytes, transfer.size - transfer.done));
@@ -53,7 +61,7 @@ void Link::write_next(std::string buffer) {
     if (!transfer.file) transfer.file = open_blob(*transfer.blob, O_RDONLY);
     read_at(transfer.file, transfer.done, std::as_writable_bytes(std::span(buffer)));
   } catch (const StorageError& error) {
-    return fail(error.what());
+    return fail({error.what(), true});
   }
   transfer.done += buffer.size();
   if (transfer.done == transfer.size) next.transfers.pop_front();
@@ -67,7 +75,7 @@ void Link::take(std::string_view bytes, bool is_text) {
     is_text ? take_head(bytes) : take_chunk(bytes);
     if (awaited_.empty()) events->received(*std::exchange(arriving_, std::nullopt));
   } catch (const FormatError& error) {
-    fail(fmt::format("it broke the protocol: {}", error.what()));
+    fail({fmt::format("it broke the protocol: {}", error.what()), true});
   }
 }
 
@@ -118,9 +126,9 @@ void Link::skip_files(const std::string& trouble) {
   for (Transfer& transfer : awaited_) transfer = {nullptr, transfer.size, transfer.done};
 }
 
-void Link::fail(const std::string& reason) {
+void Link::fail(const WebSocket::Closure& closure) {
   socket_.reset();
-  failure_ = loop_.soon([events = events_, reason] { events->closed({reason, true}); });
+  failure_ = loop_.soon([events = events_, closure] { events->closed(closure); });
 }
 
 }  // namespace ripstop::federated

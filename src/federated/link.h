@@ -20,6 +20,8 @@ class Link {
  public:
   static constexpr std::size_t kChunkBytes = std::size_t{256} << 10;
   static constexpr std::size_t kMostFiles = 10'000;
+  /// Of heads that wait to be sent. With more, the other end is not reading, and the link closes.
+  static constexpr std::size_t kMostUnsentBytes = std::size_t{256} << 20;
 
   struct Events {
     std::function<void()> opened;
@@ -56,12 +58,13 @@ class Link {
   void take_head(std::string_view text);
   void take_chunk(std::string_view bytes);
   void skip_files(const std::string& trouble);
-  void fail(const std::string& reason);
+  void fail(const WebSocket::Closure& closure);
 
   EventLoop& loop_;
   const Spool* spool_;
   std::shared_ptr<const Events> events_;  // Shared, so that they outlast a link that they drop.
   std::deque<Outgoing> queue_;
+  std::size_t unsent_bytes_ = 0;  // Of its heads.
   std::optional<Message> arriving_;
   std::deque<Transfer> awaited_;
   EventLoop::Watch failure_;

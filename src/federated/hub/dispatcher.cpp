@@ -104,6 +104,14 @@ void Dispatcher::open_round(ConnectionId connection, const Member& researcher,
   RoundRequest request = RoundRequest::from(message);
   if (!message.trouble.empty()) throw FormatError("the model " + message.trouble);
   const std::string key = key_of(researcher, message);
+  const auto is_own = [prefix = researcher.name + "/"](const auto& item) {
+    return item.first.starts_with(prefix);
+  };
+  if (!experiments_.contains(key) &&
+      std::ranges::count_if(experiments_, is_own) >= kMostExperiments) {
+    throw FormatError(fmt::format("{} has {} experiments open already. Close some", researcher.name,
+                                  kMostExperiments));
+  }
   Experiment& experiment = experiments_[key];
   if (experiment.researcher && experiment.researcher != connection) {
     if (experiment.ticket == request.ticket && *experiment.researcher > connection) {

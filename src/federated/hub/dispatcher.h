@@ -19,6 +19,8 @@ namespace ripstop::federated {
 
 class Dispatcher {
  public:
+  static constexpr int kMostExperiments = 1024;  ///< Of one researcher, that the hub remembers.
+
   Dispatcher() = default;
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;

@@ -3,10 +3,22 @@
 #include <algorithm>
 #include <utility>
 
+#include "ripstop/errors.h"
+
 namespace ripstop::federated {
 
 void Polls::open(ConnectionId asker, const Member& researcher, const Message& question) {
+  if (std::ranges::count(polls_, asker, [](const auto& item) { return item.second.asker; }) >=
+      kMostOpen) {
+    throw FormatError("too many of its questions await their answers");
+  }
   const json::array* named = question.at("nodes").if_array();
+  std::set<std::string> names;
+  for (std::size_t i = 0; named != nullptr && i < named->size(); ++i) {
+    if (std::string name = string_of((*named)[i]); floor_.nodes.contains(name)) {
+      names.insert(std::move(name));
+    }
+  }
   const json::object head{{"type", "question"},
                           {"poll", ++opened_},
                           {"researcher", researcher.name},
@@ -15,7 +27,7 @@ void Polls::open(ConnectionId asker, const Member& researcher, const Message& qu
   Poll poll{asker, question.text("ticket"), floor_.now + kAnswerTime};
   for (const auto& [node, presence] : floor_.nodes) {
     if (!presence.connection) continue;
-    if (named != nullptr && std::ranges::count(*named, json::value(node)) == 0) continue;
+    if (named != nullptr && !names.contains(node)) continue;
     poll.awaited[node] = *presence.connection;
     floor_.send(presence.connection, head);
   }

@@ -15,6 +15,7 @@ class Polls {
  public:
   static constexpr Millis kAnswerTime{10'000};
   static constexpr std::size_t kMostAnswerBytes = std::size_t{256} << 10;
+  static constexpr int kMostOpen = 256;  ///< Of one connection.
 
   explicit Polls(Floor& floor) : floor_(floor) {}
 
