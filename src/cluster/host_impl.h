@@ -37,6 +37,8 @@ class Host::Impl {
  private:
   /// The state of a host that has no chair.
   struct Search {
+    Search() {}  // Or clang takes it for one that cannot be constructed, while Impl is incomplete.
+
     std::optional<Survey> survey;
     std::string reason;  // Why it has lost the last one.
     bool benched = false;
