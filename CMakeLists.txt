@@ -84,5 +84,6 @@ if(RIPSTOP_BUILD_TESTS)
   target_link_libraries(coordinator_cpu PRIVATE ripstop_core)
   # Optimising GoogleTest's macros takes longer than running them.
   target_compile_options(ripstop_tests PRIVATE -O1)
+  add_subdirectory(tests/fuzz)
   gtest_discover_tests(ripstop_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
 endif()

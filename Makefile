@@ -1,6 +1,7 @@
 # Each target does all of its own set-up, into .venv and build/.
 
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 60
 PRESETS ?= release asan tsan
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -8,9 +9,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CORE := $(shell find include src -name '*.h' -o -name '*.cpp')
 BINDINGS := $(wildcard python/bindings/*.h python/bindings/*.cpp)
-CPP_TESTS := $(shell find tests/cpp benchmarks -name '*.h' -o -name '*.cpp')
+CPP_TESTS := $(shell find tests/cpp tests/fuzz benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-python test-cluster lint format bench bench-cluster clean cpp-packages
+.PHONY: build demo test test-cpp test-python test-cluster fuzz lint format bench bench-cluster clean cpp-packages
 .NOTPARALLEL:
 
 build: .venv/.installed
@@ -40,6 +41,13 @@ test-python: build
 test-cluster: build
 	@scripts/setup.sh cluster
 	pytest tests/cluster
+
+# FUZZ_TARGETS may name some of them.
+fuzz: .venv/.ready cpp-packages
+	@scripts/setup.sh fuzz
+	cmake --preset fuzz --log-level=WARNING
+	cmake --build --preset fuzz
+	scripts/fuzz.py --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 lint: build configure-release
 	clang-format --dry-run --Werror $(CORE) $(BINDINGS) $(CPP_TESTS)

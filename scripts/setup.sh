@@ -3,6 +3,7 @@
 #
 #   setup.sh venv     a compiler and OpenSSL's headers; .venv with the dependencies and tools
 #   setup.sh cpp      what plain CMake and the C++ tests need
+#   setup.sh fuzz     a recent clang with libFuzzer, which build/fuzz-compiler/clang++ then names
 #   setup.sh data     Fashion-MNIST, where apt has it
 #   setup.sh browser  Chromium, for the tests of the report
 #   setup.sh mpi      Open MPI, for the tests under mpirun and the all-reduce benchmark
@@ -20,6 +21,10 @@ apt_get() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends "$@"
 }
 
+is_installed() {
+  [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+}
+
 # Each argument is a package, or alternatives such as "a|b", of which the first on offer is taken.
 require_packages() {
   local missing=() chosen=() choices package
@@ -29,7 +34,7 @@ require_packages() {
   fi
   for choices in "$@"; do
     for package in ${choices//|/ }; do
-      [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] && continue 2
+      is_installed "$package" && continue 2
     done
     missing+=("$choices")
   done
@@ -108,9 +113,24 @@ set_up_flower() {
   build/flower/bin/python -m pip install --quiet 'flwr==1.42.*'
 }
 
+# The runtime must be that of the compiler's own version.
+set_up_fuzz() {
+  local version compiler
+  require_packages 'libclang-rt-19-dev|libclang-rt-18-dev|libclang-rt-16-dev'
+  for version in 19 18 16; do
+    is_installed "libclang-rt-$version-dev" || continue
+    require_packages "clang-$version" "llvm-$version" # The second has the symbolizer.
+    compiler=clang++-$version
+    break
+  done
+  mkdir -p build/fuzz-compiler
+  ln -sf "$(command -v "${compiler:-clang++}")" build/fuzz-compiler/clang++
+}
+
 case ${1:-} in
   venv) set_up_venv ;;
   cpp) require_packages 'libboost1.81-dev|libboost-dev' libfmt-dev libgmock-dev libgtest-dev ;;
+  fuzz) set_up_fuzz ;;
   data) require_packages dataset-fashion-mnist || echo "torchvision will download the data." >&2 ;;
   browser) set_up_browser ;;
   mpi) require_packages openmpi-bin ;;
@@ -121,5 +141,5 @@ case ${1:-} in
     require_packages iproute2 nftables munge openssh-client openssh-server slurm-client slurmctld slurmd
     .venv/bin/uv pip install --quiet --python .venv --group cluster
     ;;
-  *) echo "usage: $0 venv|cpp|data|browser|mpi|horovod|flower|network|cluster" >&2 && exit 2 ;;
+  *) echo "usage: $0 venv|cpp|fuzz|data|browser|mpi|horovod|flower|network|cluster" >&2 && exit 2 ;;
 esac
