@@ -2,6 +2,7 @@
 
 JOBS ?= $(shell nproc)
 SEED ?= 0
+FUZZ_SECONDS ?= 60
 PRESETS ?= release asan tsan
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -9,9 +10,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CORE := $(shell find include src -name '*.h' -o -name '*.cpp')
 BINDINGS := $(wildcard python/bindings/*.h python/bindings/*.cpp)
-CPP_TESTS := $(shell find tests/cpp tests/libtorch examples benchmarks -name '*.h' -o -name '*.cpp')
+CPP_TESTS := $(shell find tests/cpp tests/fuzz tests/libtorch examples benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-python test-cluster test-dist soak dist libtorch lint format bench bench-cluster clean cpp-packages
+.PHONY: build demo test test-cpp test-python test-cluster test-dist soak fuzz dist libtorch lint format bench bench-cluster clean cpp-packages
 .NOTPARALLEL:
 
 build: .venv/.installed
@@ -49,6 +50,13 @@ test-python: build libtorch
 test-cluster: build
 	@scripts/setup.sh cluster
 	pytest tests/cluster
+
+# FUZZ_TARGETS may name some of them.
+fuzz: .venv/.ready cpp-packages
+	@scripts/setup.sh fuzz
+	cmake --preset fuzz --log-level=WARNING
+	cmake --build --preset fuzz
+	scripts/fuzz.py --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 soak: build
 	pytest tests/soak -s --soak-seed=$(SEED)
