@@ -8,7 +8,8 @@ import base64
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ import torch
 from torch import Tensor
 
 from ripstop import devices
-from ripstop.errors import UsageError
-from ripstop.tensors import Outgoing, borrow, is_dense, memory_at
+from ripstop.errors import RipstopError, UsageError
+from ripstop.tensors import DTYPE_NAMES, Outgoing, borrow, is_dense, memory_at
 
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _COLLECTIONS = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_ITEM_BYTES = {name: dtype.itemsize for dtype, name in DTYPE_NAMES.items()}
 _TAGS: dict[type, str] = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS).items()}
 
 
@@ -35,6 +37,24 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor], *, skip_code: bool
     return json.dumps(_Encoder(tensors, skip_code).encode(value, name), separators=(",", ":"))
 
 
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except (torch.cuda.OutOfMemoryError, RipstopError):
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise UsageError(f"a stored or received value is damaged: {error!r:.200}") from None
+
+
+@_refusing_damage()
 def decode(text: str, tensors: Mapping[str, Tensor], *, copy: bool = True) -> Any:
     """The inverse of `encode`. Without `copy`, tensors stay where they are if they can."""
     return json.loads(text, object_hook=lambda tag: _decode(*tag.popitem(), tensors, copy))
@@ -52,10 +72,15 @@ def encode_inline(value: Any, name: str) -> str:
     return f"{json.dumps(stored)}\n{json.dumps(tree, separators=(',', ':'))}"
 
 
+@_refusing_damage()
 def decode_inline(text: str) -> Any:
     head, _, tree = text.partition("\n")
     stored = json.loads(head)
     arrays = [np.frombuffer(base64.b64decode(item[3]), np.uint8).copy() for item in stored]
+    for (name, dtype, shape, _), array in zip(stored, arrays, strict=True):
+        # A view of another size would show memory beyond the array.
+        if min(shape, default=0) < 0 or math.prod(shape) * _ITEM_BYTES[dtype] != array.nbytes:
+            raise ValueError(f"the bytes of {name} do not fit its shape")
     raw = [(i[0], i[1], i[2], array.ctypes.data) for i, array in zip(stored, arrays, strict=True)]
     return decode(tree, borrow(raw))
 
@@ -157,6 +182,9 @@ def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor], copy: bool) -
                 return stored
             if strides is None:
                 return stored.clone()
+            last = sum((n - 1) * step for n, step in zip(stored.shape, strides, strict=True))
+            if 0 < stored.numel() <= last:
+                raise ValueError(f"the strides of {name} leave gaps")
             return stored.new_empty_strided(stored.shape, strides).copy_(stored)
         case "sparse":
             indices, entries, shape, coalesced = content
@@ -176,7 +204,9 @@ def _decode(tag: str, content: Any, tensors: Mapping[str, Tensor], copy: bool) -
         case "bytes":
             return base64.b64decode(content)
         case "dtype":
-            return getattr(torch, content)
+            if not isinstance(dtype := vars(torch)[content], torch.dtype):
+                raise ValueError(f"{content} is no dtype")
+            return dtype
         case "deque":
             return deque(*content)
         case "default_dict":

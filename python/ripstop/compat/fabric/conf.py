@@ -39,7 +39,10 @@ def _optimizer(text: str, _: Path) -> str:
 
 
 def _folder(text: str, conf: Path) -> str:
-    return str(conf.parent / Path(text).expanduser())
+    try:
+        return str(conf.parent / Path(text).expanduser())
+    except (RuntimeError, ValueError):
+        raise ValueError("a folder, with ~ only before a user that exists") from None
 
 
 _COUNT = _number("a whole number from 1", lambda n: n >= 1 and n.is_integer(), int)
