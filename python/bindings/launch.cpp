@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "launch/guest.h"
+#include "launch/host_list.h"
 #include "launch/launcher.h"
 #include "launch/venue.h"
 
@@ -103,6 +104,8 @@ int run_launcher(const LaunchSettings& settings, const std::optional<nb::callabl
 void bind_launch(nb::module_& module) {
   bind_rendezvous(module);
   bind_settings(module);
+  module.attr("MAX_SLOTS") = kMostSlots;
+  module.def("parse_hosts", &parse_hosts);
   module.def("run_launcher", &run_launcher, nb::arg(), nb::arg().none());
   module.def("keep_for_ever", [](nb::handle value) { value.inc_ref(); });
   module.def("interface_ip", &interface_ip);

@@ -22,6 +22,7 @@ void bind_partition(nb::module_& module) {
                     std::optional<std::uint64_t>>(),
            "stages"_a, "engines"_a, "schedule"_a, "recompute"_a, "balance"_a,
            "capacity_bytes"_a.none());
+  module.def("steady_cuts", &steady_cuts);
   module.def("partition", [](const std::vector<Layer>& layers, const PartitionGoal& goal) {
     return partition(layers, goal);
   });

@@ -164,6 +164,7 @@ class Task:
     batch: MicroBatch
     received: RawSnapshot
 
+def steady_cuts(cuts: Sequence[int], tied: Sequence[Sequence[int]], /) -> list[int]: ...
 def partition(layers: Sequence[Layer], goal: PartitionGoal, /) -> list[int]: ...
 def split_of(
     layers: Sequence[Layer], firsts: Sequence[int], goal: PartitionGoal, layout: str, /
@@ -515,6 +516,11 @@ class LaunchSettings:
     token: str
     node: NodeSettings | None
 
+MAX_SLOTS: int
+
+def parse_hosts(
+    entries: Sequence[tuple[str, str]], default_slots: int, /
+) -> list[tuple[str, int]]: ...
 def run_launcher(
     settings: LaunchSettings, fleet: Callable[[int], dict[str, int] | str] | None, /
 ) -> int: ...

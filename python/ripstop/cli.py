@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ripstop import _core
+from ripstop.arguments import seconds, whole
 from ripstop.display import plain
 from ripstop.doctor import doctor
 from ripstop.errors import RipstopError
@@ -19,7 +20,7 @@ from ripstop.launch import command as launch_command
 from ripstop.launch import options as launch_options
 from ripstop.progress import counted
 from ripstop.report import write_report
-from ripstop.run_options import add_options, launch, seconds, whole
+from ripstop.run_options import add_options, launch
 from ripstop.status import show_status, watch_status
 
 

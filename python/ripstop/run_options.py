@@ -1,33 +1,12 @@
 """The options of `ripstop run`, and the launcher that they choose."""
 
 import argparse
-import math
 import re
-from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 
 from ripstop import _core, hosts
+from ripstop.arguments import refuse, seconds, whole
 from ripstop.launchers import agent, ray, slurm, ssh
-
-
-def whole(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is no whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def seconds(text: str) -> timedelta:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0.001 <= value <= 1e9:
-        raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds from 0.001 to 1e9")
-    return timedelta(seconds=value)
 
 
 def _devices(text: str) -> list[str]:
@@ -142,9 +121,3 @@ def launch(options: argparse.Namespace) -> int:
     elif not options.listen:
         refuse(options, "without --listen or --join", "interface", "join_timeout", "wait_for_hosts")
     return agent.run(options)
-
-
-def refuse(options: argparse.Namespace, when: str, *names: str) -> None:
-    for name in names:
-        if (value := getattr(options, name)) is not None and value is not False:
-            options.parser.error(f"--{name.replace('_', '-')} has no use {when}")

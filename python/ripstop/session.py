@@ -15,6 +15,7 @@ from ripstop.connection import Connections
 from ripstop.errors import StepVoided
 from ripstop.launchers import torchrun
 from ripstop.tensors import Outgoing
+from ripstop.text_files import encodable
 from ripstop.transport import Transport
 from ripstop.weights import tensors_of
 
@@ -141,12 +142,8 @@ class Session:
         """The script cannot go on."""
         job = self._job if self.worker.can_save_on_fault else None
         last_good = job._last_good_state() if job else None
-        return self.worker.fail(kind, _printable(summary), _printable(details), last_good)
+        return self.worker.fail(kind, encodable(summary), encodable(details), last_good)
 
     def _close_loop(self) -> None:
         if self._job is not None:
             self._job._close_loop()
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

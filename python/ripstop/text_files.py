@@ -33,3 +33,8 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
         line = "".join(c for c in line if unicodedata.category(c) != "Cf" and c != "\x1a").strip()
         if line and not line.startswith("#"):
             yield number, line
+
+
+def encodable(text: str) -> str:
+    """With escapes for what is no UTF-8, as in a path, so that the core can take it."""
+    return text.encode(errors="backslashreplace").decode()

@@ -117,4 +117,23 @@ std::vector<StageSummary> summarise(std::span<const Layer> layers,
   return stages;
 }
 
+std::vector<std::size_t> steady_cuts(std::vector<std::size_t> cuts,
+                                     const std::vector<std::vector<std::size_t>>& tied) {
+  for (const std::vector<std::size_t>& users : tied) {
+    if (users.size() < 2) continue;
+    const auto after = [&](std::size_t layer) { return std::ranges::upper_bound(cuts, layer); };
+    std::vector<std::size_t> widest;
+    for (std::size_t i = 1; i < users.size(); ++i) {
+      std::vector<std::size_t> gap(after(users[i - 1]), after(users[i]));
+      if (gap.size() > widest.size()) widest = std::move(gap);
+    }
+    if (2 * widest.size() > cuts.size()) {
+      cuts = std::move(widest);
+    } else {
+      cuts.erase(after(users.front()), after(users.back()));
+    }
+  }
+  return cuts;
+}
+
 }  // namespace ripstop

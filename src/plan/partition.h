@@ -35,6 +35,12 @@ struct PartitionGoal {
   std::optional<std::uint64_t> capacity_bytes;
 };
 
+/// Those of `cuts` among which measurements may choose without changing a bit. A tied weight's
+/// gradient rounds differently if a cut parts its users, so all of the result part them, or none
+/// does. `tied` has the layers that use each such weight. All are in ascending order.
+std::vector<std::size_t> steady_cuts(std::vector<std::size_t> cuts,
+                                     const std::vector<std::vector<std::size_t>>& tied);
+
 /// The first layer of each stage, such that the slowest or the largest is as small as can be.
 /// Throws UsageError if there are too few places to cut.
 std::vector<std::size_t> partition(std::span<const Layer> layers, const PartitionGoal& goal);

@@ -9,6 +9,7 @@
 #include "cluster/protocol.h"
 #include "collective/named/entrance.h"
 #include "collective/named/negotiation.h"
+#include "launch/host_list.h"
 #include "launch/messages.h"
 #include "net/channel.h"
 #include "net/identity.h"
@@ -171,6 +172,16 @@ void address(std::string_view input) {
           "an address changes when it is written");
 }
 
+void host_list(std::string_view input) {
+  std::vector<std::pair<std::string, std::string>> entries;
+  for (const std::string& part : parts_of(input)) entries.emplace_back("here", part);
+  for (const auto& [name, slots] : launch::parse_hosts(entries, 1)) {
+    require(slots > 0 && !name.empty() && name[0] != '-' &&
+                name.find_first_of(" \n;$`'\"\0"s) == std::string::npos,
+            "a host's name could mean something to ssh or a shell");
+  }
+}
+
 void proxy(std::string_view input) {
   Inputs parts = parts_of(input);
   parts.resize(3);
@@ -227,6 +238,8 @@ std::vector<Target> network_targets() {
        these({joined({"RIP", "STOP " + std::to_string(kProtocolVersion) + " a\n", "\x16\3\1"})})},
       {"attachments", attachments, attachment_seeds},
       {"address", address, these({"10.0.0.1:7000", "[::1]:80", ":0"})},
+      {"host_list", host_list,
+       these({joined({"me@a.test : 2", "[fe80::1%eth0]:3", "b slots = 2 max_slots=8", "B 1"})})},
       {"proxy", proxy,
        these({joined({"hub.test", "http://me:p%40ss@proxy.test:3128/", ".a.test, *.b.test"}),
               joined({"a.test", "[::1]", "*"})})},

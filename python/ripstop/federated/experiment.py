@@ -110,6 +110,7 @@ class Experiment:
         self.model: nn.Module = self._recipe.build()[1]
         self.dir = Path(new_run_folder(sys.argv[0]) if dir is None else dir).absolute()
         self._data: dict[str, str] = {}
+        self._announced = False
         self._loaded = 0  # The round that `model` has.
         self._catch_up()
         self._data = self._data or self._nodes_before() or self._find_nodes()
@@ -158,11 +159,9 @@ class Experiment:
     def _opened(self) -> Iterator[Course]:
         with Course.opened(self.dir, self._connect, len(self._data)) as course:
             self._catch_up()
-            say(
-                f"resuming {self.dir} after round {course.done}"
-                if course.done
-                else f"in {self.dir}"
-            )
+            if not self._announced:
+                self._announced, done = True, course.done
+                say(f"resuming {self.dir} after round {done}" if done else f"in {self.dir}")
             course.history = self._keep_models
             identity = {"settings": self._settings(), "data": self._data}
             course.start_from(self.model, self._recipe.aggregator, identity)

@@ -10,10 +10,10 @@ from datetime import timedelta
 from pathlib import Path
 
 from ripstop import runs
+from ripstop.arguments import whole
 from ripstop.errors import RipstopError
 from ripstop.federated import _core
 from ripstop.federated.console import say, show_table
-from ripstop.run_options import whole
 
 Verb = Callable[[str, Callable[[argparse.Namespace], None], str], argparse.ArgumentParser]
 

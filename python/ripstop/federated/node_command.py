@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ripstop import runs
+from ripstop.arguments import whole
 from ripstop.errors import StorageError, UsageError
 from ripstop.federated import _core, layouts, node_data
 from ripstop.federated.code import source_in
 from ripstop.federated.console import say, show_table, visible
 from ripstop.federated.hub_command import add_join, log, verbs_of
 from ripstop.federated.policy_command import add_policy, policy
-from ripstop.run_options import whole
 
 
 def add_node(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from ripstop import runs
+from ripstop.arguments import whole
 from ripstop.federated import _core
 from ripstop.federated.console import show_table
-from ripstop.run_options import whole
 
 _SWITCHES = {
     "require_secagg": "send updates only into a secure sum",

@@ -15,15 +15,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ripstop import _core, hosts, runs, startup
+from ripstop._core import MAX_SLOTS
+from ripstop.arguments import refuse
 from ripstop.errors import UsageError
-from ripstop.hosts.lists import MAX_SLOTS
 from ripstop.launch import rendezvous
 from ripstop.launch.discovery import Discovery
 from ripstop.launch.fleet import Fleet
 from ripstop.launch.node import Node
 from ripstop.launch.options import complete
 from ripstop.launchers import meeting, ssh
-from ripstop.run_options import refuse
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _COOLDOWN_S = (10, 600)

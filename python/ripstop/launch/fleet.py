@@ -9,6 +9,7 @@ from ripstop import hosts
 from ripstop.errors import UsageError
 from ripstop.launch.node import TOKEN_VARIABLE, Node
 from ripstop.launchers import meeting, ssh
+from ripstop.text_files import encodable
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Fleet:
             for index, host in enumerate(wanted):
                 self._tend(replace(self.node, name=host.name, slots=host.slots, index=index), port)
         except UsageError as error:
-            return str(error).encode(errors="backslashreplace").decode()
+            return encodable(str(error))
         return {host.name: host.slots for host in wanted}
 
     def close(self) -> None:

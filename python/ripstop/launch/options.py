@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ripstop import hosts
-from ripstop.hosts.lists import MAX_SLOTS
+from ripstop._core import MAX_SLOTS
+from ripstop.arguments import seconds, whole
 from ripstop.launchers import gpus
-from ripstop.run_options import seconds, whole
 
 _MOST_RANKS = 2**20
 _DEFAULTS = {"nnodes": (1, 1), "rdzv_id": "none", "role": "default"}

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ripstop import _core
 from ripstop.errors import UsageError
 from ripstop.pipeline.blocks import Arguments, intercepted, tensors_in
 from ripstop.pipeline.message import Message
@@ -45,19 +45,10 @@ class Structure:
     """The layers that use each parameter."""
 
     def steady_cuts(self) -> set[int]:
-        """Those among which measurements may choose without changing a bit.
-
-        A tied weight's gradient rounds differently if a cut parts its users. So all of these cuts
-        part them, or none does.
-        """
-        cuts = {index for index, layer in enumerate(self.layers) if not layer.obstacle}
-        for parameter, users in self.users.items():
-            if not parameter.requires_grad or len(users) == 1:
-                continue
-            gaps = [{c for c in cuts if low < c <= high} for low, high in pairwise(sorted(users))]
-            widest = max(gaps, key=len)
-            cuts = widest if 2 * len(widest) > len(cuts) else cuts.difference(*gaps)
-        return cuts
+        """Those among which measurements may choose without changing a bit."""
+        cuts = [index for index, layer in enumerate(self.layers) if not layer.obstacle]
+        tied = [sorted(users) for weight, users in self.users.items() if weight.requires_grad]
+        return set(_core.steady_cuts(cuts, tied))
 
 
 def structure_of(
