@@ -279,9 +279,11 @@ class HubScript {
       message.head["answer"] = json::object{{"data", json::array{1}}};
       send(member, message);
     } else if (type == "task") {
-      seat.participant.emplace(federation().identities[member - 1],
-                               fed::Participant::Conditions{"task", 2},
-                               fed::Summand{federation().update, model_, member, kNodes});
+      if (!seat.participant || !message.files.empty()) {  // Or it holds that task already.
+        seat.participant.emplace(federation().identities[member - 1],
+                                 fed::Participant::Conditions{"task", 2},
+                                 fed::Summand{federation().update, model_, member, kNodes});
+      }
       message.head["type"] = "result";
       message.head["reply"] = json::object{{"samples", member}, {"loss", 0.5}};
       send(member, {message.head, {{"update", federation().update}}});

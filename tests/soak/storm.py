@@ -37,9 +37,11 @@ class Storm:
     def run(self):
         return self.runs[-1]
 
-    def rage(self, last_step):
-        """Until the job is that far. Then it may end in peace."""
-        while (status := self._after_progress())["step"] < last_step:
+    def rage(self, faults, last_step):
+        """Until it has struck so often, or the job is that far. Then that may end in peace."""
+        while (
+            self.struck.total() < faults and (status := self._after_progress())["step"] < last_step
+        ):
             if self._spares_one:
                 self._spared = self._spared or status["workers"][0]["pid"]
                 self._note_footprint(status)

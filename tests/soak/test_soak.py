@@ -10,15 +10,15 @@ from storm import SCRIPT, Storm
 
 pytestmark = pytest.mark.timeout(0)  # Each wait has a limit of its own.
 
-STEPS_IN_EPOCH = 100
+EPOCHS, STEPS_IN_EPOCH = 15, 100
 ON_WORKERS = {"kill": 40, "freeze": 8, "stall": 4, "leave": 15, "rescale": 25}
 ON_ALL = ON_WORKERS | {"kill_all": 5, "restart": 3}
 JOBS = {
-    # Stages, epochs, faults, and whether one worker is spared so that its memory can be watched.
-    "data parallel": (1, 15, ON_ALL, False),
-    "one lasting worker": (1, 30, ON_WORKERS, True),
-    "two hosts": (1, 15, ON_WORKERS | {"host_joins": 20, "host_is_lost": 2}, False),
-    "pipeline": (2, 10, ON_ALL, False),
+    # Stages, faults, and whether one worker is spared so that its memory can be watched.
+    "data parallel": (1, ON_ALL, False),
+    "one lasting worker": (1, ON_WORKERS, True),
+    "two hosts": (1, ON_WORKERS | {"host_joins": 20, "host_is_lost": 2}, False),
+    "pipeline": (2, ON_ALL, False),
 }
 
 
@@ -45,14 +45,15 @@ def assert_flat(footprints):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_every_run_ends_with_the_undisturbed_bits(start, run_once, pytestconfig, name):
-    stages, epochs, weights, spares_one = JOBS[name]
-    options = {"workers": 1, "flags": ["--threads=1"], "arguments": [1, epochs]}
-    undisturbed = run_once(f"soak-{epochs}", SCRIPT, **options)
+    stages, weights, spares_one = JOBS[name]
+    options = {"workers": 1, "flags": ["--threads=1"], "arguments": [1, EPOCHS]}
+    undisturbed = run_once("soak", SCRIPT, **options)
     shared_before, struck = set(os.listdir("/dev/shm")), Counter()
+    faults = pytestconfig.getoption("soak_faults")
     for number in count():
         seed = f"{pytestconfig.getoption('soak_seed')} {name} {number}"
-        storm = Storm(start, [stages, epochs], weights, seed, spares_one=spares_one)
-        storm.rage(last_step=(epochs - 2) * STEPS_IN_EPOCH)
+        storm = Storm(start, [stages, EPOCHS], weights, seed, spares_one=spares_one)
+        storm.rage(faults, last_step=(EPOCHS - 2) * STEPS_IN_EPOCH)
         run = storm.run
         print(f"\nseed {seed!r}: {storm.struck.total()} faults, {dict(Counter(run.causes()))}")
         assert_same_bits(run.weights(), undisturbed.weights())
@@ -68,7 +69,7 @@ def test_every_run_ends_with_the_undisturbed_bits(start, run_once, pytestconfig,
             assert not run.events("rollback")
             assert_flat(storm.footprints)
         struck += storm.struck
-        if struck.total() >= pytestconfig.getoption("soak_faults"):
+        if struck.total() >= faults:
             break
     assert set(os.listdir("/dev/shm")) <= shared_before
     print(f"{name}: {number + 1} runs, {struck.total()} faults: {dict(struck)}")
