@@ -4,18 +4,10 @@
 //
 // In step 5 of each call, the first worker to get there dies with "kill", or throws with "throw".
 // With "term" it gets SIGTERM, once. "wider" and "lbfgs" change the model and the optimizer.
+// "manual" runs the program of docs/cpp.md instead.
 #include <fcntl.h>
 #include <ripstop/libtorch.h>
-#include <torch/nn/functional/loss.h>
-#include <torch/nn/modules/batchnorm.h>
-#include <torch/nn/modules/container/sequential.h>
-#include <torch/nn/modules/dropout.h>
-#include <torch/nn/modules/linear.h>
-#include <torch/nn/utils/clip_grad.h>
-#include <unistd.h>
-
-#include <csignal>
-#include <stdexcept>
+#include <torch/torch.h>
 
 namespace {
 
@@ -113,13 +105,24 @@ void train(ripstop::Worker& worker, const std::string& name, const std::string& 
   save(worker, name, all);
 }
 
+struct MyDataset : torch::data::Dataset<MyDataset> {
+  Batch get(std::size_t index) override {
+    return {torch::rand(784), torch::tensor(static_cast<std::int64_t>(index % 10))};
+  }
+  [[nodiscard]] std::optional<std::size_t> size() const override { return 300; }
+};
+
 }  // namespace
 
+#include "manual.inc"
+
 int main(int count, char** arguments) {
+  const std::string fault = count > 1 ? arguments[1] : "";
+  if (fault == "manual") return manuals_main();
   return ripstop::libtorch::run([&](ripstop::Worker& worker) {
     train_plainly(worker);
     for (const char* name : {"sgd", "adam", "adamw", "adagrad", "rmsprop"}) {
-      train(worker, name, count > 1 ? arguments[1] : "");
+      train(worker, name, fault);
     }
   });
 }

@@ -76,6 +76,11 @@ def test_an_exception_ends_the_job_with_its_message(start, fault, words):
     assert words in start(CASES, workers=2, arguments=[fault]).finish(1).stderr
 
 
+def test_the_manuals_program_trains(start):
+    run = start(CASES, workers=2, arguments=["manual"]).finish()
+    assert run.steps() == [0, 1, 2, 3] and run.weights()["weight"].shape == (10, 784)
+
+
 def test_a_program_of_another_release_says_so(tmp_path):
     done = alone(tmp_path, RIPSTOP_LINK="1")
     assert done.returncode == 1 and "Build it against the same release" in done.stderr

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from opacus.accountants import RDPAccountant
+from safetensors.torch import load_file
 
 import ripstop
 from federation import Home
@@ -41,6 +42,14 @@ def test_a_stopped_job_goes_on_as_if_it_had_not_been(start, run_once, tmp_path, 
     if kind == "trainer":
         assert (folder / "monitored").read_text() == "15"
     assert ripstop_command("report", folder).returncode == 0
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stopped_libtorch_program_goes_on(start, tmp_path, release):
+    program = STORED.parents[1] / "build/libtorch/cases"
+    run = start(program, workers=2, directory=copy_of(release, "libtorch", tmp_path)).finish()
+    assert [event["step"] for event in run.events("resume")] == [6]
+    assert load_file(run.dir / "sgd.safetensors")["tally"][0] == 12
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -1,4 +1,4 @@
-"""Thousands of faults against real jobs. `make soak` runs them."""
+"""A thousand faults against real jobs. `make soak` runs them."""
 
 import sys
 from pathlib import Path

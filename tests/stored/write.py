@@ -2,7 +2,8 @@
 
     python tests/stored/write.py tests/stored/VERSION
 
-Run it for each release that changes a format. Never change the samples of an earlier one.
+After `make libtorch`, run it for each release that changes a format. Never change the samples of
+an earlier one.
 """
 
 import os
@@ -29,6 +30,12 @@ def write_jobs(folder):
         assert subprocess.run(command, cwd=folder, check=False).returncode == 3
 
 
+def write_program(folder):
+    program, variables = HERE.parents[1] / "build/libtorch/cases", {"RIPSTOP_DIR": "libtorch"}
+    assert subprocess.run([program, "term"], cwd=folder, env=variables, check=False).returncode == 3
+    (folder / "term").unlink()
+
+
 def write_federation(folder):
     with closing(Home(folder / "home")) as home:
         home.start_hub()
@@ -48,10 +55,12 @@ def main():
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as scratch:
         write_jobs(Path(scratch))
+        write_program(Path(scratch))
         write_federation(Path(scratch))
         shutil.copytree(scratch, target, ignore=LASTING)
     for path in target.rglob("*.json*"):
         text = path.read_text().replace(scratch, PLACEHOLDER)
+        text = text.replace(f'"host": "{os.uname().nodename}"', '"host": "sample"')
         path.write_text(text.replace(str(HERE), PLACEHOLDER))
 
 
