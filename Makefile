@@ -44,7 +44,7 @@ test-python: build libtorch
 	@scripts/setup.sh browser
 	@scripts/setup.sh mpi
 	@python -m compileall -q python tests/python/scripts
-	pytest -n 2
+	pytest -n 2 -m "not long"
 
 # As root, best on a machine that can be thrown away: it installs Slurm and an ssh server.
 test-cluster: build
@@ -59,6 +59,7 @@ fuzz: .venv/.ready cpp-packages
 	scripts/fuzz.py --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 soak: build
+	pytest -n 2 -m long
 	pytest tests/soak -s --soak-seed=$(SEED)
 
 # The wheel is built from the source distribution, and gets its own copy of OpenSSL.

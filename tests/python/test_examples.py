@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_fine_tuning_lowers_perplexity_and_survives_a_kill(start, tmp_path):
     text, folder = ROOT / "LICENSE", tmp_path / "model"
     core = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="?"))

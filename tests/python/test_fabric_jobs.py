@@ -101,6 +101,7 @@ def test_other_scripts_get_none_of_the_variables(run_once):
     assert not {"DATA_DIR", "RESULT_DIR", "LOG_DIR", "FABRIC_HOME"} & set(names)
 
 
+@pytest.mark.long
 def test_the_example_gives_the_same_bits_on_any_workers(start, tmp_path, monkeypatch):
     for split, count in (("train", 1500), ("t10k", 50)):
         draw = random.Random(count)

@@ -12,7 +12,9 @@ CHECKS = SCRIPTS / "tensorflow_checks"
 MODULES = ["collectives", "fitting", "sessions"]
 
 
-@pytest.mark.parametrize(("ranks", "inter_op_threads"), [(2, 1), (3, 4)])
+@pytest.mark.parametrize(
+    ("ranks", "inter_op_threads"), [(2, 1), pytest.param(3, 4, marks=pytest.mark.long)]
+)
 def test_ranks_agree_with_numpy(tmp_path, ranks, inter_op_threads):
     command = [sys.executable, CHECKS, str(ranks), str(inter_op_threads), *MODULES]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

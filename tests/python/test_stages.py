@@ -71,6 +71,7 @@ def test_two_stages_give_the_bits_of_one(halved, whole):
     assert "stage 1: block1.0 to head; 9 layers, 3,563 parameters, about" in halved.stderr
 
 
+@pytest.mark.long
 def test_replicas_cover_for_killed_workers_of_every_model(start, halved):
     # The dead are replaced as the script goes on, so that each model starts with replicas.
     names = ["sequential", *LARGE]
@@ -84,6 +85,7 @@ def test_replicas_cover_for_killed_workers_of_every_model(start, halved):
     assert_same(run, halved, names)
 
 
+@pytest.mark.long
 def test_three_stages_give_the_bits_of_one_although_only_holders_are_killed(start, whole):
     names = ["sequential", "sampled", *LARGE]
     faults = [Fault("kill", f"{name} update", 7) for name in names]

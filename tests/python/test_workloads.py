@@ -35,6 +35,7 @@ GROUPS = {
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.long
 def test_three_workers_with_a_kill_a_joiner_and_a_resume_equal_one(start, group):
     module, cases = GROUPS[group]
     script = {"script": "train_workloads.py", "module": module, "cases": cases}
