@@ -8,6 +8,10 @@
 #include <fcntl.h>
 #include <ripstop/libtorch.h>
 #include <torch/torch.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <stdexcept>
 
 namespace {
 
