@@ -15,7 +15,6 @@ namespace {
 std::pair<Outcome, int> run(const RunSettings& settings,
                             const std::vector<std::filesystem::path>& command, bool forks,
                             const nb::callable& on_event, const nb::callable& on_output) {
-  const auto as_bytes = [](std::string_view text) { return nb::bytes(text.data(), text.size()); };
   const AgentOptions options{
       .settings = settings,
       .command = {command.begin(), command.end()},  // As paths, which need not be UTF-8.
@@ -23,12 +22,12 @@ std::pair<Outcome, int> run(const RunSettings& settings,
       .on_event =
           [&](std::string_view line, bool recorded) {
             const nb::gil_scoped_acquire lock;
-            on_event(as_bytes(line), recorded);
+            on_event(to_bytes(line), recorded);
           },
       .on_output =
           [&](std::string_view lines, bool is_error_stream) {
             const nb::gil_scoped_acquire lock;
-            on_output(as_bytes(lines), is_error_stream);
+            on_output(to_bytes(lines), is_error_stream);
           }};
   const nb::gil_scoped_release unlocked;
   const AgentResult result = run_agent(options);

@@ -29,7 +29,7 @@ std::shared_ptr<Worker> standalone(const RunSettings& settings,
   return share(Worker::standalone(
       settings, [on_event = std::move(on_event)](std::string_view line, bool recorded) {
         const nb::gil_scoped_acquire lock;
-        on_event(nb::bytes(line.data(), line.size()), recorded);
+        on_event(to_bytes(line), recorded);
       }));
 }
 
