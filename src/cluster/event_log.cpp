@@ -140,7 +140,8 @@ double last_event_time(const std::filesystem::path& directory) {
 void check_events_version(const std::filesystem::path& directory) {
   constexpr std::string_view kMark = R"("event": "start", "version": )";
   const std::unique_ptr<Mapping> file = map_log(directory);
-  std::string_view rest = file ? text_of(file->bytes()) : "";
+  if (!file || file->bytes().empty()) return;
+  std::string_view rest = text_of(file->bytes());
   while (const void* found = ::memmem(rest.data(), rest.size(), kMark.data(), kMark.size())) {
     rest.remove_prefix(static_cast<const char*>(found) - rest.data() + kMark.size());
     std::uint64_t version = 0;
