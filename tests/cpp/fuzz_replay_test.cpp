@@ -54,6 +54,7 @@ std::vector<Finding> findings() {
       {"data_position", "{" + tensor_entry("data.ends", "U64", 1, 8) + "}\n12345678", "do not fit"},
       {"data_position", stream("2", "2"), "out of range"},
       {"data_position", stream("4294967297", "0"), "out of range"},
+      {"events", R"({"time": 1.0, "event": "start", "version": 2})", "has version 2"},
       {"safetensors",
        safetensors_of("{" + tensor_entry("a", "U8", 2, 2) + ", " + tensor_entry("b", "U8", 1, 1) +
                       "}\n12"),

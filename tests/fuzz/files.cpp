@@ -120,6 +120,7 @@ Inputs manifest_seeds() {
 void events(std::string_view input) {
   const ScratchDirectory folder;
   put_file(folder.path() / "events.jsonl", input);
+  check_events_version(folder.path());  // Nothing else may keep a report from being made.
   surely([&] { return parse_loose_object(to_text(read_report(folder.path()))); });
   job_status(folder.path());
   read_events_after(folder.path(), last_event_time(folder.path()) / 2);
