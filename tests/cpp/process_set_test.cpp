@@ -1,6 +1,7 @@
 #include "collective/named/process_set.h"
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -14,6 +15,7 @@
 #include <gmock/gmock.h>
 
 #include "collective/named/timeline.h"
+#include "kernels/half.h"
 #include "net/wire.h"
 #include "ripstop/errors.h"
 #include "scratch_directory.h"
@@ -197,6 +199,18 @@ TEST_P(ProcessSetTest, EachKindGivesItsResult) {
                 ElementsAre((3 * own) - 2, (3 * own) - 1, 3 * own));
     const std::vector<Values> shares = {{6, 3}, {12}, {15}};
     EXPECT_EQ(rank.run(Kind::kReduceScatter, {own, 1, 4, 5}), shares[rank.number]);
+  });
+}
+
+TEST_P(ProcessSetTest, AMeanOfHalvesIsFiniteWhereTheirSumIsNot) {
+  on_ranks([](const Rank& rank) {
+    std::array<Float16::Storage, 4> halves{};
+    halves.fill(Float16::narrow(rank.number == 1 ? 40'000 : 64'000));
+    Request request{Kind::kAllReduce, "x", {{DType::kFloat16, {4}}}};
+    request.reduction = Reduction::kAverage;
+    auto* bytes = reinterpret_cast<std::byte*>(halves.data());
+    rank.set.wait(*rank.set.submit(std::move(request), {{bytes, bytes}}, true));
+    EXPECT_THAT(halves, Each(Float16::narrow(56'000)));
   });
 }
 

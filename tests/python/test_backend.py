@@ -156,6 +156,10 @@ def reductions(rank):
         dist.all_reduce(terms[rank], op)
         assert_equal([terms[rank].double(), scattered.double()], [expected] * 2, (dtype, op))
 
+    halves = torch.full((5,), 60_000 - 64 * rank, dtype=torch.float16)  # No sum of two is finite.
+    dist.all_reduce(halves, ReduceOp.AVG)
+    assert halves.tolist() == [torch.tensor(60_000 - 32 * (size - 1)).half().item()] * 5
+
     for count in (100, LARGE):
         terms = [torch.randn(count, generator=torch.manual_seed(peer)) for peer in range(size)]
         expected = sum(terms)  # In the order of the ranks, which rounding would give away.

@@ -1,4 +1,8 @@
-"""The transport of a group that spans hosts: shared memory within each, and Gloo between them."""
+"""The transport of a group that spans hosts: shared memory within each, and Gloo between them.
+
+The core's Team does the same on copies. Here Gloo works on the tensors themselves, which stay alive
+for as long as an abandoned transfer may write to them.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +36,7 @@ class Hosts:
         self._near = next(host for host in hosts if rank in host)
         self._far = [peer for peer in range(len(names)) if peer not in self._near]
         self._firsts = [host[0] for host in hosts]
+        self._first_of_each = [host[0] for host in hosts for _ in host]
         self._failure: str | None = None
 
     def all_reduce(self, call: str, timeout_s: float, data: Tensor, op: ReduceOp) -> None:
@@ -41,13 +46,15 @@ class Hosts:
         first = self._rank == self._near[0]
         nothing: list[Tensor | None] = [None] * len(self._near)
         at_first = [data, *nothing[1:]]
-        partial = ReduceOp.SUM if op == ReduceOp.AVG else op
+        # A host's sum may be beyond the range of float16, where its mean is not.
+        by_sums = op == ReduceOp.AVG and data.dtype != torch.float16
+        partial = ReduceOp.SUM if by_sums else op
         with self._agreed(described, timeout_s):
             output = data if first else data[:0]
             self._local.reduce_scatter(call, timeout_s, at_first, output, partial)
             if first:
                 self._reduce_among_firsts(timeout_s, data, partial)
-                if op == ReduceOp.AVG:
+                if by_sums:
                     with torch.inference_mode():
                         data.div_(len(self._names))
             inputs = [data] * len(self._near) if first else nothing
@@ -58,7 +65,9 @@ class Hosts:
         own = slices.pop(self._rank)
         terms = {peer: torch.empty_like(own) for peer in slices}
         self._wire.exchange(timeout_s, slices, terms)
-        _fold([terms.get(peer, own) for peer in self._firsts], own, op)
+        # A host's mean counts once for each of its ranks.
+        sources = self._first_of_each if op == ReduceOp.AVG else self._firsts
+        _fold([terms.get(peer, own) for peer in sources], own, op)
         self._wire.exchange(timeout_s, dict.fromkeys(slices, own), slices)
 
     def reduce_scatter(

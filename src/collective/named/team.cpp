@@ -1,6 +1,7 @@
 #include "collective/named/team.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -13,13 +14,19 @@
 namespace ripstop::named {
 namespace {
 
-std::vector<std::size_t> firsts_of(const Members& members) {
+std::vector<std::size_t> first_of_each(const Members& members) {
   std::vector<std::size_t> firsts;
-  std::set<std::string> hosts;
-  for (std::size_t rank = 0; rank < members.size(); ++rank) {
-    if (hosts.insert(members.cards[rank].host).second) firsts.push_back(rank);
+  firsts.reserve(members.size());
+  std::map<std::string, std::size_t> hosts;
+  for (const Card& card : members.cards) {
+    firsts.push_back(hosts.emplace(card.host, firsts.size()).first->second);
   }
   return firsts;
+}
+
+std::vector<std::size_t> distinct(const std::vector<std::size_t>& ranks) {
+  const std::set<std::size_t> sorted(ranks.begin(), ranks.end());
+  return {sorted.begin(), sorted.end()};
 }
 
 }  // namespace
@@ -27,7 +34,8 @@ std::vector<std::size_t> firsts_of(const Members& members) {
 Team::Team(const Entrance& entrance, const Members& members, std::unique_ptr<Wire> wire,
            Timeouts timeouts, std::function<void()> check)
     : members_(members),
-      firsts_(firsts_of(members)),
+      first_of_(first_of_each(members)),
+      firsts_(distinct(first_of_)),
       wire_(std::move(wire)),
       call_{"the transfer", timeouts.transfer},
       check_(std::move(check)),
@@ -42,13 +50,15 @@ void Team::all_reduce(Input input, Output output, DType dtype, ReduceOp op) {
     return;
   }
   const bool first = group_.rank() == 0;
-  const ReduceOp partial = op == ReduceOp::kAverage ? ReduceOp::kSum : op;
+  // A host's sum may be beyond the range of float16, where its mean is not.
+  const bool by_sums = op == ReduceOp::kAverage && dtype != DType::kFloat16;
+  const ReduceOp partial = by_sums ? ReduceOp::kSum : op;
   std::vector<Input> terms(group_.size());
   terms[0] = input;
   group_.reduce_scatter(call_, terms, first ? output : Output(), dtype, partial);
   if (first) {
     reduce_among_firsts(output, dtype, partial);
-    if (op == ReduceOp::kAverage) scale(dtype, output, output.data(), 1, size());
+    if (by_sums) scale(dtype, output, output.data(), 1, size());
   }
   std::vector<Output> results(group_.size());
   results[0] = output;
@@ -64,10 +74,13 @@ void Team::reduce_among_firsts(Output data, DType dtype, ReduceOp op) {
   std::vector<std::byte> memory(own.size() * firsts_.size());
   std::vector<Output> received(size());
   std::vector<Input> folded(size());
+  for (std::size_t host = 0; host < firsts_.size(); ++host) {
+    received[firsts_[host]] = Output(memory).subspan(host * own.size(), own.size());
+    folded[firsts_[host]] = own;
+  }
+  // A host's mean counts once for each of its ranks.
   std::vector<const std::byte*> terms;
-  for (const std::size_t first : firsts_) {
-    received[first] = Output(memory).subspan(terms.size() * own.size(), own.size());
-    folded[first] = own;
+  for (const std::size_t first : op == ReduceOp::kAverage ? first_of_ : firsts_) {
     terms.push_back(first == rank() ? own.data() : received[first].data());
   }
   cross({slices.begin(), slices.end()}, received);

@@ -60,7 +60,8 @@ class Team {
   void cross(std::vector<Input> inputs, std::vector<Output> outputs);
 
   Members members_;
-  std::vector<std::size_t> firsts_;  ///< The first rank of each host.
+  std::vector<std::size_t> first_of_;  ///< For each rank, the first of its host.
+  std::vector<std::size_t> firsts_;    ///< The first rank of each host.
   std::unique_ptr<Wire> wire_;
   Group::Call call_;
   std::function<void()> check_;
