@@ -9,9 +9,9 @@
 
 namespace ripstop {
 
-/// Restores `state` from the folder's newest checkpoint, and returns where its Job stood. None
-/// means that there is no training state. No job may be running there. Throws StorageError, or
-/// what `state` throws.
+/// Restores `state` from the folder's newest whole checkpoint, and returns where its Job stood.
+/// None means that there is no training state. It changes nothing in the folder. Throws what
+/// `state` throws, or StorageError, also if a running job removes that checkpoint meanwhile.
 std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, State& state);
 
 /// Restores `state` from a file that `Worker::export_tensors` has written.

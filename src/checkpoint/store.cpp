@@ -114,9 +114,8 @@ void CheckpointStore::verify(const Manifest& manifest) const {
   for (const auto& [path, checksum] : files) verify_file(path, checksum);
 }
 
-CheckpointStore::Recovery CheckpointStore::recover() {
+CheckpointStore::Recovery CheckpointStore::inspect() {
   Recovery recovery;
-  std::vector<CheckpointNumber> damaged;
   for (const Entry& entry : list(directory_)) {
     recovery.last_number = std::max(recovery.last_number, entry.number);
     if (entry.suffix != kManifestSuffix) continue;
@@ -131,15 +130,20 @@ CheckpointStore::Recovery CheckpointStore::recover() {
       manifests_[entry.number] = manifest;
     } catch (const FormatError& error) {
       if (!recovery.manifest) recovery.damage.emplace_back(error.what());
-      damaged.push_back(entry.number);
+      recovery.damaged.push_back(entry.number);
     }
   }
-  if (!recovery.manifest && !damaged.empty()) {
+  if (!recovery.manifest && !recovery.damaged.empty()) {
     throw StorageError(
         fmt::format("no checkpoint is whole: {}.\nRestore {} from a copy, or give a new --dir.",
                     fmt::join(recovery.damage, "; "), directory_.string()));
   }
-  for (const CheckpointNumber number : damaged) {
+  return recovery;
+}
+
+CheckpointStore::Recovery CheckpointStore::recover() {
+  Recovery recovery = inspect();
+  for (const CheckpointNumber number : recovery.damaged) {
     const auto set_aside = [this](const fs::path& path) {
       if (fs::exists(path)) disk_.rename(path, path.string() + ".damaged");
     };

@@ -24,16 +24,19 @@ inline constexpr std::string_view kCheckpointsFolderName = "checkpoints";
 class CheckpointStore {
  public:
   struct Recovery {
-    std::optional<Manifest> manifest;  ///< The newest whole checkpoint.
-    std::vector<std::string> damage;   ///< What is wrong with each newer one.
-    CheckpointNumber last_number = 0;  ///< The highest that any file has.
+    std::optional<Manifest> manifest;       ///< The newest whole checkpoint.
+    std::vector<std::string> damage;        ///< What is wrong with each newer one.
+    std::vector<CheckpointNumber> damaged;  ///< Those, and older ones without a whole manifest.
+    CheckpointNumber last_number = 0;       ///< The highest that any file has.
   };
 
   /// Keeps the last `keep` training states, and all that they refer to.
   CheckpointStore(FileSystem& disk, std::filesystem::path directory, std::size_t keep);
 
-  /// Verifies checkpoints from the newest back, and renames the damaged ones to *.damaged. Throws
-  /// StorageError, having changed nothing, if there are some and none is whole.
+  /// Verifies checkpoints from the newest back, and changes no file. Throws StorageError if there
+  /// are some and none is whole.
+  Recovery inspect();
+  /// The same, and then renames the damaged ones to *.damaged.
   Recovery recover();
 
   /// Writes a checkpoint's own file from a snapshot's bytes. Frozen tensors go into

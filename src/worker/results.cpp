@@ -34,9 +34,11 @@ std::optional<Place> restore_checkpoint(const std::filesystem::path& directory, 
   if (std::error_code ignored; !std::filesystem::is_directory(directory, ignored)) {
     throw StorageError(fmt::format("there is no run folder {}.", directory.string()));
   }
+  const std::filesystem::path folder = directory / kCheckpointsFolderName;
+  if (std::error_code ignored; !std::filesystem::exists(folder, ignored)) return std::nullopt;
   FileSystem disk;
-  CheckpointStore store(disk, directory / kCheckpointsFolderName, SIZE_MAX);
-  const Manifest manifest = store.recover().manifest.value_or(Manifest{});
+  CheckpointStore store(disk, folder, SIZE_MAX);
+  const Manifest manifest = store.inspect().manifest.value_or(Manifest{});
   std::optional<Place> place;
   const auto restore = [&](const auto& call) {
     if (place || call.spec.kind != CallKind::kSteps || !call.file) return;

@@ -216,6 +216,14 @@ TEST_F(Store, FallsBackFromAnEmptyManifest) {
   expect_fallback_to_first("invalid JSON");
 }
 
+TEST_F(Store, AReaderPassesOverADamagedCheckpointAndLeavesItInPlace) {
+  save_up_to(2);
+  fs::resize_file(store.file_path(2), 1);
+  const auto before = directory.names();
+  EXPECT_EQ(CheckpointStore(disk, directory.path(), 1).inspect().manifest.value().number, 1U);
+  EXPECT_EQ(directory.names(), before);
+}
+
 TEST_F(Store, ChangesNothingIfNoCheckpointIsWhole) {
   save_up_to(2);
   for (const CheckpointNumber number : {1, 2}) fs::resize_file(store.file_path(number), 1);
