@@ -67,7 +67,7 @@ class AveragedWeights(Callback):
 
     Attributes:
         model: The copy, with the trained model's buffers. `fit` writes it to the run folder's
-            averaged.safetensors.
+            averaged.safetensors, that of a second such callback to averaged-2.safetensors.
     """
 
     def __init__(self, model: nn.Module, *, decay: float | None = 0.999) -> None:
@@ -82,7 +82,10 @@ class AveragedWeights(Callback):
         self._average.update_parameters(self._trained)
 
     def on_train_end(self, trainer: Trainer) -> None:
-        session.current().export("averaged", self.model.state_dict())
+        averages = [c for c in trainer._callbacks if isinstance(c, AveragedWeights)]
+        number = averages.index(self) + 1 if self in averages else 1
+        name = "averaged" if number == 1 else f"averaged-{number}"
+        session.current().export(name, self.model.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return self._average.state_dict()

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 import ripstop
 import workloads
+from federation import wait_until
+from ripstop import session
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -287,6 +289,10 @@ def test_the_averaged_copy_follows_the_weights(model):
     expected = reduce(lambda old, new: 0.75 * old + 0.25 * new, biases)
     torch.testing.assert_close(moving.model[0].bias, expected)
     torch.testing.assert_close(equal.model[0].bias, torch.stack(biases).mean(0))
+    second = session.current().directory / "averaged-2.safetensors"
+    wait_until(second.exists)
+    assert torch.equal(load_file(second)["0.bias"], equal.model[0].bias)
+    assert torch.equal(load_file(second.with_stem("averaged"))["0.bias"], moving.model[0].bias)
 
 
 def test_early_stopping_waits_for_its_patience(model):
