@@ -330,6 +330,9 @@ def test_version_3_has_setters_a_dry_run_a_local_job_and_model_approval(home, pl
     experiment.set_tags("#MNIST"), experiment.set_nodes(["a"]), experiment.set_round_limit(1)
     experiment.set_model_args({"classes": 10}), experiment.set_model_class("MyTrainingPlan")
     experiment.set_model_path(path), experiment.set_training_args({"dry_run": True})
+    with pytest.raises(ripstop.UsageError, match="Absent"):
+        experiment.set_model_class("Absent")
+    assert experiment.model_class() == "MyTrainingPlan"
     assert experiment.run(5) == 1
     assert experiment.model_instance().steps == 1
     assert [reply["node_id"] for reply in experiment.training_replies()[0].data()] == ["a"]

@@ -42,29 +42,26 @@ class Experiment(Workflow):
         experimentation_folder: str | None = None,
         secagg: Any = False,
     ) -> None:
-        self._model_class, self._model_path = model_class, model_path
         super().__init__(
             tags, nodes, training_data, experimentation_folder, secagg, save_breakpoints
         )
         self._set_up(aggregator, node_selection_strategy, round_limit, tensorboard)
         self.set_training_args(training_args)
         self._model_args = dict(model_args or {})
-        self._rebuild()
+        self._set_plan(model_class, model_path)
 
     def model_class(self) -> Any:
         return self._model_class
 
     def set_model_class(self, model_class: Any) -> Any:
-        self._model_class = model_class
-        self._rebuild()
+        self._set_plan(model_class, self._model_path)
         return model_class
 
     def model_path(self) -> str | None:
         return self._model_path
 
     def set_model_path(self, model_path: str | None) -> str | None:
-        self._model_path = model_path
-        self._rebuild()
+        self._set_plan(self._model_class, model_path)
         return model_path
 
     def set_model_args(self, model_args: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,13 +89,11 @@ class Experiment(Workflow):
     def training_replies(self) -> dict[int, Any]:
         return {number: self._shaped(replies) for number, replies in self._replies().items()}
 
-    def _rebuild(self) -> None:
-        """A name must wait for its file."""
-        waits = isinstance(self._model_class, str) and self._model_path is None
-        ready = self._model_class is not None and not waits
-        self._set_code(
-            code_of(self._model_class, self._model_path) if ready else None, keep_weights=True
-        )
+    def _set_plan(self, model_class: Any, model_path: str | None) -> None:
+        """A name must wait for its file. A plan that is refused leaves the last one in place."""
+        waits = model_class is None or (isinstance(model_class, str) and model_path is None)
+        self._set_code(None if waits else code_of(model_class, model_path), keep_weights=True)
+        self._model_class, self._model_path = model_class, model_path
 
     def _restore_code(self, code: Code) -> None:
         super()._restore_code(code)
