@@ -1,5 +1,6 @@
 """`horovod` and `apex` are names for the user's own code."""
 
+import random
 import sys
 
 import pytest
@@ -98,3 +99,14 @@ def test_transformers_does_not_take_the_alias_for_apex(launch):
     """)
     run = launch.start(*COMPAT, script).finish()
     assert run.reports() == [{"name": "ripstop.compat.apex", "available": False}]
+
+
+def test_a_module_is_seeded_like_a_script_and_gets_no_folders_that_it_does_not_ask_for(
+    launch, installed
+):
+    (package := launch.folder / "site-packages/trainer").mkdir()
+    (package / "__main__.py").write_text(
+        "import os, random; print(random.random(), 'RESULT_DIR' in os.environ)"
+    )
+    run = launch.start(*COMPAT, "-m", "trainer", **installed).finish()
+    assert run.stdout.split() == [str(random.Random(0).random()), "False"]
