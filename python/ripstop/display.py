@@ -122,8 +122,9 @@ class Display:
         return None
 
     def _worker(self, event: dict[str, Any]) -> str:
+        process = f"pid {event['pid']}" if event["pid"] else "not yet started"
         where = f" on {event['host']}" if self._networked else ""
-        return f"worker {event['worker']} (pid {event['pid']}{where})"
+        return f"worker {event['worker']} ({process}{where})"
 
     def output(self, lines: bytes, is_error_stream: bool) -> None:
         """Shows a worker's output."""
