@@ -209,6 +209,20 @@ def test_the_owner_requires_secagg_a_group_and_its_peers(home, experiment):
     assert len(experiment("abcd").run(1)) == 1
 
 
+def test_a_node_refuses_a_secure_sum_whose_task_has_more_than_the_model(home, experiment):
+    def call_it_secure(head, upward):
+        if not upward and head["type"] == "task":
+            head["secure_nodes"] = 3
+
+    trial = experiment("abc", secagg=False, aggregator=federated.Scaffold())
+    trial.run(1)  # From now on each node is sent controls of its own.
+    home.taps["a"].received.clear()
+    home.taps["a"].meddle = call_it_secure
+    with pytest.raises(federated.RoundFailed, match=r"node a: .*has more than the model"):
+        trial.run(1)
+    assert not any(files for _, files in home.taps["a"].received)
+
+
 def test_without_statistics_a_node_tells_neither_its_loss_nor_its_samples(home, experiment):
     options = {"batch_size": 4, "log_every": 1}
     plain = weights_after(experiment("abc", secagg=False))
