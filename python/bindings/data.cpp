@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "plan/turns.h"
 #include "ripstop/job.h"
 
 namespace ripstop::python {
@@ -13,6 +14,18 @@ void bind_data(nb::module_& module) {
   nb::class_<DataOptions>(module, "DataOptions")
       .def(nb::init<uint64_t, uint64_t, std::vector<std::string>, bool>(), "samples"_a,
            "batch_size"_a, "fingerprint"_a, "streamed"_a);
+  nb::class_<Turns>(module, "Turns")
+      .def(nb::init<uint64_t, uint64_t, uint64_t>())
+      .def_ro("ranks", &Turns::ranks)
+      .def_ro("batch_size", &Turns::batch_size)
+      .def_prop_ro("is_ragged", &Turns::is_ragged)
+      .def_prop_ro("short_step", &Turns::short_step)
+      .def("taken", &Turns::taken)
+      .def("__getstate__",  // Scripts copy and pickle their samplers.
+           [](const Turns& self) { return std::tuple(self.samples, self.ranks, self.batch_size); })
+      .def("__setstate__", [](Turns& self, const std::tuple<uint64_t, uint64_t, uint64_t>& state) {
+        new (&self) Turns{std::get<0>(state), std::get<1>(state), std::get<2>(state)};
+      });
   nb::class_<Draw>(module, "Draw")
       .def(nb::init<Numbers, Numbers>())
       .def_ro("samples", &Draw::samples)

@@ -2,6 +2,7 @@
 #include <nanobind/stl/map.h>
 
 #include "bindings.h"
+#include "launch/foreign.h"
 #include "launch/guest.h"
 #include "launch/host_list.h"
 #include "launch/launcher.h"
@@ -43,6 +44,20 @@ void bind_rendezvous(nb::module_& module) {
       .def("report_synced", &Guest::report_synced)
       .def("roster_changed", &Guest::roster_changed)
       .def("alarm", &Guest::alarm);
+}
+
+void bind_foreign(nb::module_& module) {
+  nb::class_<ForeignRank>(module, "ForeignRank")
+      .def_ro("rank", &ForeignRank::rank)
+      .def_ro("size", &ForeignRank::size)
+      .def_ro("host", &ForeignRank::host)
+      .def_ro("one_host", &ForeignRank::one_host)
+      .def_prop_ro("job", [](const ForeignRank& self) {
+        return self.job ? std::optional(to_bytes(*self.job)) : std::nullopt;
+      });
+  module.def("started_by_srun", [] { return started_by_srun(Surroundings::of_this_process()); });
+  module.def("find_foreign_rank",
+             [] { return find_foreign_rank(Surroundings::of_this_process()); });
 }
 
 void bind_settings(nb::module_& module) {
@@ -103,6 +118,7 @@ int run_launcher(const LaunchSettings& settings, const std::optional<nb::callabl
 
 void bind_launch(nb::module_& module) {
   bind_rendezvous(module);
+  bind_foreign(module);
   bind_settings(module);
   module.attr("MAX_SLOTS") = kMostSlots;
   module.def("parse_hosts", &parse_hosts);

@@ -1,6 +1,7 @@
 #include "kernels/optimizers.h"
 
 #include "bindings.h"
+#include "plan/loss_scale.h"
 
 namespace ripstop::python {
 namespace {
@@ -27,6 +28,13 @@ void bind_optimizers(nb::module_& module) {
            "beta2"_a = 0.0, "eps"_a = 0.0, "dampening"_a = 0.0, "nesterov"_a = false,
            "maximize"_a = false)
       .def_prop_ro("moments", &UpdateRule::moments);
+  module.def(
+      "next_loss_scale",
+      [](double scale, std::int64_t clean_steps, bool overflowed, double factor, double window,
+         double least, double most) {
+        return LossScaleRule{factor, window, least, most}.next(scale, clean_steps, overflowed);
+      },
+      "scale"_a, "clean_steps"_a, "overflowed"_a, "factor"_a, "window"_a, "least"_a, "most"_a);
   module.def("update_in_place", &update_in_place, "rule"_a, nb::kw_only(), "steps"_a, "scale"_a,
              "gradient"_a, "weights"_a, "first"_a, "second"_a, "count"_a, WithoutGil());
 }

@@ -1,14 +1,17 @@
 // Running and keeping a hub or a node.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/chrono.h>
 
 #include "federated/hub/server.h"
 #include "federated/node/gpu_policy.h"
+#include "federated/node/mnist.h"
 #include "federated/node/service.h"
 #include "federated/node/site.h"
 #include "federated/node/table.h"
 #include "federated/privacy/noise.h"
 #include "federated/profile.h"
 #include "federated/registry.h"
+#include "federated/secure/group.h"
 #include "json_caster.h"
 #include "net/channel.h"
 #include "worker/socket_link.h"
@@ -121,6 +124,7 @@ void bind_node(nb::module_& module) {
 }
 
 void bind_privacy(nb::module_& module) {
+  module.attr("MAX_SECURE_NODES") = federated::kMostSecureNodes;
   module.def("draw_batch", &federated::draw_batch);
   module.def(
       "add_noise",
@@ -131,8 +135,11 @@ void bind_privacy(nb::module_& module) {
       WithoutGil());
 }
 
-void bind_table(nb::module_& module) {
+void bind_data_files(nb::module_& module) {
   using federated::Table;
+  module.def("mnist_shape", [](const nb::bytes& images, const nb::bytes& labels) {
+    return federated::mnist_shape(from_bytes(images), from_bytes(labels));
+  });
   nb::class_<Table>(module, "Table")
       .def(
           "__init__",
@@ -156,7 +163,7 @@ void bind_sites(nb::module_& module) {
   bind_hub(module);
   bind_node(module);
   bind_privacy(module);
-  bind_table(module);
+  bind_data_files(module);
 }
 
 }  // namespace ripstop::python

@@ -9,6 +9,7 @@ import selectors
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -16,7 +17,7 @@ import torch
 
 from ripstop import _core, data, driver_process, randomness, runs, shipping
 from ripstop.errors import JobFailed, whole_number
-from ripstop.monitor import Follower
+from ripstop.monitor import Audience
 from ripstop.monitor_process import InProcess
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def fit(trainer: Trainer, workers: int, arguments: dict[str, Any]) -> None:
         launch = [str(cargo.fileno()), str(workers), str(directory), json.dumps(settings)]
         monitors = None
         if trainer._monitors:
-            monitors = InProcess(Follower(trainer._monitors, directory, call=0))
+            monitors = InProcess(_core.Follower(directory, 0), Audience(trainer._monitors))
         status, interruption = _supervise(launch, cargo.fileno(), monitors)
 
     trained = status == 0 or _checkpoints(directory) != earlier
@@ -77,15 +78,14 @@ def _catch_up(job: Job, place: _core.Place, arguments: dict[str, Any]) -> None:
     randomness.reseed(_core.seed_after(job._seed or 0, place.step))
 
 
-def _parts(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
-    parts = {"the model": trainer.model, "the optimizer": trainer.optimizer, **arguments}
-    parts |= {
-        getattr(c, "_description", f"the callback {type(c).__name__}"): c
-        for c in trainer._callbacks
-    }
-    parts |= {f"state[{name!r}]": item for name, item in trainer.job._carried.objects.items()}
-    parts |= {"loss_fn or weight_fn": trainer._objective, "the metrics": trainer._metrics}
-    return parts | {"step_fn": trainer._step_fn, "eval_fn": trainer._eval_fn}
+def _parts(trainer: Trainer, arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield from {"the model": trainer.model, "the optimizer": trainer.optimizer, **arguments}.items()
+    for callback in trainer._callbacks:
+        yield getattr(callback, "_description", f"the callback {type(callback).__name__}"), callback
+    for name, item in trainer.job._carried.objects.items():
+        yield f"state[{name!r}]", item
+    yield from {"loss_fn or weight_fn": trainer._objective, "the metrics": trainer._metrics}.items()
+    yield from {"step_fn": trainer._step_fn, "eval_fn": trainer._eval_fn}.items()
 
 
 def _checkpoints(directory: Path) -> set[Path]:

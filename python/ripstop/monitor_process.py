@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ripstop import randomness, session
+from ripstop._core import Follower
 from ripstop.errors import Dismissed
 from ripstop.launchers import torchrun
-from ripstop.monitor import Follower, Monitor
+from ripstop.monitor import Audience, Monitor
 
 _POLL_S = 0.02
 
@@ -33,26 +34,35 @@ class Monitoring:
         """After an exception."""
 
 
-class InProcess(Monitoring):
-    def __init__(self, follower: Follower) -> None:
+class _Following(Monitoring):
+    def __init__(self, follower: Follower, audience: Audience) -> None:
         self._follower = follower
-        follower.load()
+        self._audience = audience
+
+    def _load(self) -> None:
+        self._audience.restore(self._follower.load())
+
+
+class InProcess(_Following):
+    def __init__(self, follower: Follower, audience: Audience) -> None:
+        super().__init__(follower, audience)
+        self._load()
 
     def tend(self) -> None:
         with randomness.preserved():
-            self._follower.poll()
+            self._follower.poll(self._audience)
 
     def finish(self, steps_done: int) -> None:
         with randomness.preserved():
-            self._follower.finish(steps_done)
+            self._follower.finish(self._audience, steps_done)
 
     def abandon(self) -> None:
-        self._follower.save()
+        self._follower.save(self._audience)
 
 
 class _InMonitorProcess(InProcess):
-    def __init__(self, follower: Follower, trained: Path) -> None:
-        super().__init__(follower)
+    def __init__(self, follower: Follower, audience: Audience, trained: Path) -> None:
+        super().__init__(follower, audience)
         self._trained = trained
 
     def wait_for_workers(self) -> None:
@@ -64,12 +74,12 @@ class _InMonitorProcess(InProcess):
                 time.sleep(_POLL_S)
             self.tend()
         finally:
-            self._follower.save()
+            self._follower.save(self._audience)
 
 
-class _InWorker(Monitoring):
-    def __init__(self, follower: Follower, trained: Path) -> None:
-        self._follower = follower
+class _InWorker(_Following):
+    def __init__(self, follower: Follower, audience: Audience, trained: Path) -> None:
+        super().__init__(follower, audience)
         self._trained = trained
         self._worker = session.current().worker
 
@@ -83,19 +93,16 @@ class _InWorker(Monitoring):
         while self._follower.recorded_end() != steps_done:
             self._worker.want_monitor()
             time.sleep(_POLL_S)
-        self._follower.load()
+        self._load()
 
 
-class _BesideRankZero(Monitoring):
+class _BesideRankZero(_Following):
     """Under torchrun the monitors run in the first process."""
-
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
 
     def finish(self, steps_done: int) -> None:
         while self._follower.recorded_end() != steps_done:
             time.sleep(_POLL_S)
-        self._follower.load()
+        self._load()
 
 
 def for_next_call(monitors: Sequence[Monitor]) -> Monitoring:
@@ -103,8 +110,8 @@ def for_next_call(monitors: Sequence[Monitor]) -> Monitoring:
         return Monitoring()
     current = session.current()
     call = current.worker.calls
-    follower = Follower(monitors, current.directory, call, current.spread_file)
+    follower, audience = Follower(current.directory, call), Audience(monitors, current.spread_file)
     if not session.under_agent():
-        return (_BesideRankZero if torchrun.rank() else InProcess)(follower)
-    trained = current.scratch_file(f"trained-{call}")
-    return (_InMonitorProcess if current.worker.is_monitor else _InWorker)(follower, trained)
+        return (_BesideRankZero if torchrun.rank() else InProcess)(follower, audience)
+    kind = _InMonitorProcess if current.worker.is_monitor else _InWorker
+    return kind(follower, audience, current.scratch_file(f"trained-{call}"))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ripstop import _core
 from ripstop.errors import MismatchError, UsageError, one_of
 
 PrecisionName = Literal["fp32", "bf16", "fp16"]
@@ -58,13 +59,10 @@ class Precision:
         if not self.scales:
             return
         state = self._scaler.state_dict()
-        clean_steps = 0 if overflowed else state["_growth_tracker"] + 1
-        if overflowed:
-            state["scale"] *= state["backoff_factor"]
-        elif clean_steps == state["growth_interval"]:
-            state["scale"] = min(state["scale"] * state["growth_factor"], _GREATEST_SCALE)
-            clean_steps = 0
-        self._scaler.load_state_dict(state | {"_growth_tracker": clean_steps})
+        rule = state["growth_factor"], state["growth_interval"], 0, _GREATEST_SCALE
+        now = state["scale"], state["_growth_tracker"]
+        scale, clean_steps = _core.next_loss_scale(*now, overflowed, *rule)
+        self._scaler.load_state_dict(state | {"scale": scale, "_growth_tracker": clean_steps})
 
     def state_dict(self) -> dict[str, Any]:
         return {"name": self._name, "scaler": self._scaler.state_dict()}

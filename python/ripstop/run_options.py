@@ -114,7 +114,7 @@ def launch(options: argparse.Namespace) -> int:
     if options.ray:
         refuse(options, "with --ray", *decided, "listen")
         return ray.run(options)
-    if slurm.started_this():
+    if _core.started_by_srun():
         slurm.configure(options)
     if options.join:
         refuse(options, "with --join", "wait_for_hosts")

@@ -5,7 +5,7 @@ through an anonymous memory file, from the caller to its own children.
 """
 
 import copyreg
-from collections.abc import Mapping
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -38,12 +38,12 @@ def _save(value: Any, file: IO[bytes]) -> None:
     torch.save(value, file, pickle_module=module, pickle_protocol=5)
 
 
-def pack(value: Any, file: IO[bytes], parts: Mapping[str, Any]) -> None:
+def pack(value: Any, file: IO[bytes], parts: Iterable[tuple[str, Any]]) -> None:
     """If `value` cannot be shipped, the error names the first of `parts` that cannot."""
     try:
         _save(value, file)
     except Exception as error:
-        culprit = next((name for name, part in parts.items() if not _ships(part)), "the Trainer")
+        culprit = next((name for name, part in parts if not _ships(part)), "the Trainer")
         raise UsageError(
             f"cannot send {culprit} to the workers: {error}. Open files, locks and connections "
             "where they are used instead of keeping them in attributes or globals, or start the "

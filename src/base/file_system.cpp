@@ -65,8 +65,10 @@ void FileSystem::sync_directory(const fs::path& path) {
   if (::fsync(directory.get()) < 0 && errno != EINVAL) fail("sync", path);
 }
 
-void FileSystem::write_atomically(const fs::path& path, std::span<const std::byte> bytes) {
+void FileSystem::write_atomically(const fs::path& path, std::span<const std::byte> bytes,
+                                  std::string_view writer) {
   fs::path partial = path;
+  partial += writer;
   partial += kPartialSuffix;
   try {
     write(partial, bytes);

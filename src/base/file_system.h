@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "base/fd.h"
 
@@ -22,7 +23,9 @@ class FileSystem {
   virtual void sync_directory(const std::filesystem::path& path);
 
   /// Replaces `path` so that a crash at any moment leaves the old file or the new one, whole.
-  void write_atomically(const std::filesystem::path& path, std::span<const std::byte> bytes);
+  /// Writers that may meet at one path must differ in `writer`, a part of the partial file's name.
+  void write_atomically(const std::filesystem::path& path, std::span<const std::byte> bytes,
+                        std::string_view writer = {});
 };
 
 /// The suffix of a file that `write_atomically` has not finished.

@@ -6,9 +6,11 @@
 
 #include <gmock/gmock.h>
 
+#include "plan/loss_scale.h"
 #include "plan/placement.h"
 #include "plan/sample_order.h"
 #include "plan/seeds.h"
+#include "plan/turns.h"
 
 namespace ripstop {
 namespace {
@@ -97,6 +99,25 @@ TEST(SampleOrder, ShufflesATinyDataSetEvenly) {
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     EXPECT_NEAR(pairs[i], i / 5 == i % 5 ? 0 : 500, 100);  // Over four standard deviations.
   }
+}
+
+TEST(Turns, AShortStepLeavesEveryRankALastBatch) {
+  const Turns ragged{.samples = 25, .ranks = 3, .batch_size = 4};
+  EXPECT_EQ(ragged.short_step(), 1U);
+  EXPECT_THAT((Indices{ragged.taken(0), ragged.taken(1), ragged.taken(2)}), ElementsAre(0, 4, 6));
+  EXPECT_FALSE((Turns{27, 3, 4}.is_ragged()));
+  EXPECT_EQ((Turns{2, 3, 4}.short_step()), std::nullopt);
+  EXPECT_EQ((Turns{25, 3, 1}.short_step()), std::nullopt);
+}
+
+TEST(LossScale, FallsAtAnOverflowAndRisesAfterAWindowWithinItsBounds) {
+  using testing::Pair;
+  const LossScaleRule rule{.factor = 4, .window = 3, .least = 2, .most = 100};
+  EXPECT_THAT(rule.next(16, 1, false), Pair(16, 2));
+  EXPECT_THAT(rule.next(16, 2, false), Pair(64, 0));
+  EXPECT_THAT(rule.next(64, 2, false), Pair(100, 0));
+  EXPECT_THAT(rule.next(16, 2, true), Pair(4, 0));
+  EXPECT_THAT(rule.next(4, 0, true), Pair(2, 0));
 }
 
 TEST(Placement, SharesAreContiguousAndEven) {

@@ -14,6 +14,7 @@
 #include "federated/journal.h"
 #include "federated/link.h"
 #include "federated/node/clearance.h"
+#include "federated/node/mnist.h"
 #include "federated/node/table.h"
 #include "federated/registry.h"
 #include "federated/secure/participant.h"
@@ -441,6 +442,23 @@ void table(std::string_view input) {
   }
 }
 
+void mnist(std::string_view input) {
+  Inputs files = parts_of(input);
+  files.resize(2);
+  const auto shape = fed::mnist_shape(files.front(), files.back());
+  if (!shape) throw FormatError("it is not MNIST");
+  const auto [count, height, width] = *shape;
+  require(files.front().size() == 16 + (std::size_t{count} * height * width) &&
+              files.back().size() == 8 + std::size_t{count},
+          "a shape is not that of the data");
+}
+
+Inputs mnist_seeds() {
+  using namespace std::string_literals;
+  return {
+      joined({"\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x03pixels"s, "\0\0\x08\x01\0\0\0\x02no"s})};
+}
+
 }  // namespace
 
 std::vector<Target> federated_targets() {
@@ -455,6 +473,7 @@ std::vector<Target> federated_targets() {
       {"secure_round", hub, secure_seeds},
       {"clearance", clearance, clearance_seeds},
       {"records", records, record_seeds},
+      {"mnist", mnist, mnist_seeds},
       {"table", table,
        these({"0Title\n\na,b,\n\"1,234.5\",true,\n-2e3,=\"07\",\nTotal,9,\n",
               "0sep=;\r\nx;y\r\n1,5;2\u00a0000\r\n\u22123;4\r\n", "/a;b\n1;2\n"})},

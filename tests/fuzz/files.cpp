@@ -10,6 +10,7 @@
 #include "cluster/control.h"
 #include "cluster/event_log.h"
 #include "cluster/hosts_file.h"
+#include "report/follower.h"
 #include "report/report.h"
 #include "report/tensorboard_log.h"
 #include "targets.h"
@@ -141,6 +142,34 @@ constexpr std::string_view kEvents =
 {"time": 8.0, "event": "done", "message": "m"}
 {"time": 9)";
 
+class SilentMonitors final : public Monitors {
+  void on_train_begin() override {}
+  void on_step(std::string_view /*line*/) override {}
+  void on_eval(std::string_view /*line*/) override {}
+  void on_train_end() override {}
+  std::string state() override { return "state"; }
+  void on_save(const std::filesystem::path& /*record*/) override {}
+};
+
+/// The monitors' record, and the events.
+void monitors(std::string_view input) {
+  Inputs parts = parts_of(input);
+  parts.resize(2);
+  const ScratchDirectory folder;
+  put_file(folder.path() / "monitors" / "0.state", parts.front());
+  put_file(folder.path() / "events.jsonl", parts.back());
+  Follower follower(folder.path(), 0);
+  follower.load();
+  SilentMonitors silent;
+  surely([&] { follower.finish(silent, 2); });
+  require(surely([&] { return follower.recorded_end(); }) == 2U, "a record is not read back");
+}
+
+constexpr std::string_view kMonitorsRecord =
+    R"({"version": 1, "time": 4.0, "next_step": 0, "evaluations_read": 0, )"
+    R"("evaluations_given": 0, "began": true, "ended_at": null})"
+    "\n[]";
+
 void hosts_file(std::string_view input) {
   static const ScratchDirectory kFolder;
   const auto rewritten = [](std::string_view text) {
@@ -161,6 +190,7 @@ std::vector<Target> file_targets() {
       {"data_position", data_position, position_seeds},
       {"manifest", manifest, manifest_seeds},
       {"events", events, these({std::string(kEvents)})},
+      {"monitors", monitors, these({joined({std::string(kMonitorsRecord), std::string(kEvents)})})},
       {"hosts_file", hosts_file,
        these({write_hosts_file({"job", 1, {{1, "a", {"10.0.0.1", 7000}}}})})},
   };

@@ -62,6 +62,11 @@ def test_what_cannot_be_shipped_is_named(tmp_path):
     trainer = ripstop.Trainer(model, zoo.sgd(model), F.cross_entropy)
     with pytest.raises(ripstop.UsageError, match=r"cannot send train_set.*lock"):
         trainer.fit(data, batch_size=4, workers=2)
+    locked, plain = ripstop.Callback(), ripstop.Callback()
+    locked.lock = data.lock
+    twins = ripstop.Trainer(model, zoo.sgd(model), F.cross_entropy, callbacks=[locked, plain])
+    with pytest.raises(ripstop.UsageError, match="cannot send the callback Callback"):
+        twins.fit(zoo.points(), batch_size=4, workers=2)
     with pytest.raises(ripstop.UsageError, match="workers must be at least 1"):
         trainer.fit(zoo.points(), batch_size=4, workers=0)
     assert not list(tmp_path.iterdir())

@@ -147,3 +147,7 @@ class Researcher:
         hear: Callable[[_Json], object],
         /,
     ) -> tuple[_Json, dict[str, File]]: ...
+
+def mnist_shape(images: bytes, labels: bytes, /) -> list[int] | None: ...
+
+MAX_SECURE_NODES: int

@@ -2,7 +2,6 @@
 
 import gzip
 import math
-import struct
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,11 +66,9 @@ def mnist_at(path: Path, split: str = "train") -> tuple[tuple[int, ...], bytes, 
             "or without .gz, and so does MNIST/raw in it"
         )
     images, labels = map(unpacked, files)
-    if len(images) > 16 and (images[:4], labels[:4]) == (b"\0\0\x08\x03", b"\0\0\x08\x01"):
-        shape = struct.unpack(">3I", images[4:16])
-        if (math.prod(shape), shape[0]) == (len(images) - 16, len(labels) - 8):
-            return shape, images[16:], labels[8:]
-    raise Refusal(text="the MNIST files are cut off, or do not belong together")
+    if (shape := _core.mnist_shape(images, labels)) is None:
+        raise Refusal(text="the MNIST files are cut off, or do not belong together")
+    return tuple(shape), images[-math.prod(shape) :], labels[-shape[0] :]
 
 
 def images_at(path: Path) -> dict[str, list[Path]]:

@@ -24,14 +24,13 @@ def add_policy(parser: argparse.ArgumentParser) -> None:
     rule("budget", "for each data set, or none; it requires DP", type=_budget, metavar="EPSILON")
     rule("delta", "at which epsilon is reckoned", type=float)
     rule("min_samples", "on which a result must rest", type=whole(1, 10**12), metavar="N")
-    rule("min_group", "nodes in a secure sum", type=whole(2, 1024), metavar="N")
+    rule("min_group", "nodes in a secure sum", type=whole(2, _core.MAX_SECURE_NODES), metavar="N")
     rule("peers", "the only keys to sum with, or any", type=_keys, metavar="KEY,KEY")
 
 
 def policy(options: argparse.Namespace) -> None:
     site = _core.Site(_core.node_folder(runs.home(), options.name))
-    names = (*_SWITCHES, "budget", "delta", "min_samples", "min_group", "peers")
-    if changes := {name: getattr(options, name) for name in names if name in options}:
+    if changes := {name: getattr(options, name) for name in site.policy() if name in options}:
         site.change_policy(changes)
     rules = site.policy()
     shown = {name: _shown(value) for name, value in rules.items()}

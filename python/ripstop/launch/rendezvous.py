@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from ripstop import _core
 from ripstop.errors import JobFailed, RipstopError, UsageError
-from ripstop.launch import foreign
+from ripstop.launch import boards
 
 TIMEOUT_VARIABLE = "HOROVOD_START_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 300
@@ -80,7 +80,7 @@ _venue: _core.Venue | None = None
 
 def launched() -> bool:
     """Whether some launcher has given this process a rank."""
-    return "RIPSTOP_LAUNCH_ADDRESS" in os.environ or foreign.find() is not None
+    return "RIPSTOP_LAUNCH_ADDRESS" in os.environ or _core.find_foreign_rank() is not None
 
 
 def meet() -> Meeting:
@@ -103,7 +103,7 @@ def meet() -> Meeting:
             "with `ripstop launch -np N`.",
             stacklevel=1,
         )
-    elif (task := foreign.find()) is not None and task.size > 1:
+    elif (task := _core.find_foreign_rank()) is not None and task.size > 1:
         return _take_seat(_guest, task.rank, task.size, task.host) if _guest else _meet_first(task)
     return Meeting(0, 1, 0, 1, 0, 1, "127.0.0.1", _OwnStore())
 
@@ -122,12 +122,12 @@ def _take_seat(guest: _core.Guest, identity: int, size: int, host: str) -> Meeti
     return Meeting(*guest.meet(identity, size, host, timeout), _SharedStore(guest, timeout))
 
 
-def _meet_first(task: foreign.Task) -> Meeting:
+def _meet_first(task: _core.ForeignRank) -> Meeting:
     """Rank 0 serves the rendezvous. Until the others find it, they may find an earlier job's."""
     global _guest, _venue
     timeout_s = _timeout().total_seconds()
     deadline = time.monotonic() + timeout_s
-    board = task.board()
+    board = boards.board_for(task)
     if task.rank == 0:
         _venue = board.open_venue()
     problem = board.advice

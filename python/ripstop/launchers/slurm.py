@@ -13,15 +13,6 @@ from ripstop import runs
 from ripstop.errors import UsageError
 from ripstop.launchers import agent, gpus, meeting
 
-_FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # Such as the batch script itself.
-
-
-def started_this() -> bool:
-    """Whether srun has, and not for an interactive shell."""
-    step = os.environ.get("SLURM_STEP_ID", "")
-    is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
-    return is_step and "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PTY_PORT" not in os.environ
-
 
 def configure(options: argparse.Namespace) -> None:
     """Fills in the options that the user has left out."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ripstop import _core
 from ripstop.compat.apex.errors import ApexError
 
 
@@ -22,18 +23,14 @@ class LossScaler:
         # Scripts assign to these two by name.
         self._loss_scale = min(max(scale, least), most) if dynamic else scale
         self._unskipped = 0
-        self._least, self._most, self._factor, self._window = least, most, factor, window
+        self._rule = factor, window if dynamic else math.inf, least, most
 
     def loss_scale(self) -> float:
         return self._loss_scale
 
     def update(self, overflowed: bool) -> None:
-        self._unskipped = 0 if overflowed else self._unskipped + 1
-        if overflowed:
-            self._loss_scale = max(self._loss_scale / self._factor, self._least)
-        elif self.dynamic and self._unskipped >= self._window:
-            self._loss_scale = min(self._loss_scale * self._factor, self._most)
-            self._unskipped = 0
+        now = self._loss_scale, self._unskipped
+        self._loss_scale, self._unskipped = _core.next_loss_scale(*now, overflowed, *self._rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {"loss_scale": self._loss_scale, "unskipped": self._unskipped}

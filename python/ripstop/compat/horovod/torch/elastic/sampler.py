@@ -3,41 +3,13 @@
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sized
-from dataclasses import dataclass
 from types import FrameType
 
 from torch.utils.data import BatchSampler, Sampler
 
+from ripstop._core import Turns
 from ripstop.compat.horovod.common import basics
 from ripstop.errors import whole_number
-
-
-@dataclass(frozen=True)
-class _Batches:
-    """How the ranks take `samples` in turns, such that each has as many batches as the others.
-
-    A rank with one batch fewer would leave the others waiting. So if the last step has too few
-    samples for all ranks, the step before it leaves it half of its own.
-    """
-
-    samples: int
-    ranks: int
-    batch_size: int
-
-    @property
-    def is_ragged(self) -> bool:
-        return 0 < self.samples % (self.ranks * self.batch_size) < self.ranks
-
-    @property
-    def short_step(self) -> int | None:
-        full_steps = self.samples // (self.ranks * self.batch_size)
-        return full_steps - 1 if self.is_ragged and full_steps and self.batch_size > 1 else None
-
-    def taken(self, steps: int) -> int:
-        """By one rank, unless the samples end first."""
-        if self.short_step is not None and steps == self.short_step + 1:
-            return steps * self.batch_size - self.batch_size // 2
-        return steps * self.batch_size
 
 
 class _Indices(Iterator[int]):
@@ -91,11 +63,11 @@ class ElasticSampler(Sampler[int]):
         """Marks the next batch as done. Every rank calls this, with the size of its own batches."""
         batch_size = whole_number("batch_size", batch_size, least=1)
         self._just_loaded = False
-        if self._batches is None:
+        if self._turns is None:
             processed = self.processed_num + batch_size * self.num_replicas
         else:
-            self._steps += max(1, batch_size // self._batches.batch_size)
-            processed = self._start + self._batches.taken(self._steps) * self._batches.ranks
+            self._steps += max(1, batch_size // self._turns.batch_size)
+            processed = self._start + self._turns.taken(self._steps) * self._turns.ranks
         self.processed_num = min(processed, len(self.dataset))
 
     def state_dict(self) -> dict[str, int]:
@@ -109,7 +81,7 @@ class ElasticSampler(Sampler[int]):
     def reset(self) -> None:
         """Leaves what has been recorded out of later iterations."""
         self._start = self.processed_num
-        self._batches: _Batches | None = None
+        self._turns: Turns | None = None
         self._steps = 0
 
     def __iter__(self) -> Iterator[int]:
@@ -124,11 +96,11 @@ class ElasticSampler(Sampler[int]):
         if self.processed_num >= self._start + len(rest):  # The epoch was over.
             self._steps, self._just_loaded = 0, False
         if batcher is not None:
-            self._batches = batches = _Batches(len(rest), ranks, batcher.batch_size)
-            if not batches.is_ragged:
+            self._turns = turns = Turns(len(rest), ranks, batcher.batch_size)
+            if not turns.is_ragged:
                 return iter(rest[self.rank :: ranks])
-            if batches.short_step is not None:
-                return _Indices(rest[self.rank :: ranks], batches.taken(batches.short_step + 1))
+            if turns.short_step is not None:
+                return _Indices(rest[self.rank :: ranks], turns.taken(turns.short_step + 1))
         # Only repeats can give every rank as many batches.
         padded = rest + [rest[i % len(rest)] for i in range(-len(rest) % ranks)]
         return iter(padded[self.rank :: ranks])

@@ -1,4 +1,4 @@
-"""Ranks that torchrun, mpirun or srun has started: who they are, and how they find rank 0."""
+"""How ranks that torchrun, mpirun or srun has started find rank 0."""
 
 import hashlib
 import json
@@ -7,7 +7,6 @@ import socket
 import tempfile
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +70,9 @@ class _Known(Board):
 class _File(Board):
     """A file that only the user can read. Several hosts need a home that they share."""
 
-    def __init__(self, job: str, one_host: bool) -> None:
+    def __init__(self, job: bytes, one_host: bool) -> None:
         super().__init__(None if one_host else os.environ.get("MASTER_ADDR", socket.gethostname()))
-        name = hashlib.sha256(os.fsencode(f"{os.geteuid()} {job}")).hexdigest()[:24]
+        name = hashlib.sha256(b"%d %s" % (os.geteuid(), job)).hexdigest()[:24]
         self._path = Path(tempfile.gettempdir() if one_host else runs.home(), f"ripstop-{name}")
         self._shared = not one_host
         if self._shared:
@@ -132,65 +131,7 @@ class _TorchStore(Board):
         pass  # Another rank may be between `check` and `get`.
 
 
-@dataclass(frozen=True)
-class Task:
-    rank: int
-    size: int
-    host: str
-    """Equal for the ranks of one host."""
-    one_host: bool
-    job: str | None
-    """Tells this job from any other that runs now. None if the ranks have torch's store."""
-
-    def board(self) -> Board:
-        if RENDEZVOUS_VARIABLE in os.environ:
-            return _Known()
-        return _TorchStore(self.one_host) if self.job is None else _File(self.job, self.one_host)
-
-
-def find() -> Task | None:
-    """The innermost launcher decides: each of these can run under the ones after it."""
-    variables = os.environ
-    host = socket.gethostname()
-    # A pod or a batch script may set these for a world of one, and then start mpirun.
-    is_inherited = variables.get("WORLD_SIZE") == "1" and "TORCHELASTIC_RUN_ID" not in variables
-    torchs = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    if not is_inherited and all(name in variables for name in torchs):
-        rank, size = _rank_and_size("RANK", "WORLD_SIZE")
-        one_host = variables.get("LOCAL_WORLD_SIZE") == str(size)
-        return Task(rank, size, variables.get("GROUP_RANK", host), one_host, None)
-    if "OMPI_COMM_WORLD_RANK" in variables:
-        rank, size = _rank_and_size("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-        one_host = variables.get("OMPI_COMM_WORLD_LOCAL_SIZE", str(size)) == str(size)
-        job = _values("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")
-        return Task(rank, size, host, one_host, job)
-    if "MPI_LOCALNRANKS" in variables:  # MPICH's and Intel's mpirun, which name no job.
-        rank, size = _rank_and_size("PMI_RANK", "PMI_SIZE")
-        one_host = variables["MPI_LOCALNRANKS"] == str(size)
-        job = _values("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID") + os.getcwd()
-        return Task(rank, size, host, one_host, str(os.getppid()) if one_host else job)
-    if "SLURM_PROCID" in variables:
-        from ripstop.launchers import slurm
-
-        if slurm.started_this():
-            rank, size = _rank_and_size("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-            one_host = variables.get("SLURM_STEP_NUM_NODES", "1") == "1"
-            job = _values("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
-            return Task(rank, size, variables.get("SLURM_NODEID", host), one_host, job)
-    if "HOROVOD_RANK" in variables:  # Tools that start ranks as horovodrun would.
-        rank, size = _rank_and_size("HOROVOD_RANK", "HOROVOD_SIZE")
-        one_host = variables.get("HOROVOD_LOCAL_SIZE", str(size)) == str(size)
-        job = _values("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT")
-        return Task(rank, size, host, one_host, job.strip() or str(os.getppid()))
-    return None
-
-
-def _rank_and_size(rank_name: str, size_name: str) -> tuple[int, int]:
-    rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
-    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size) < 2**31):
-        raise UsageError(f"{rank_name}={rank!r} is no rank among {size_name}={size!r}.")
-    return int(rank), int(size)
-
-
-def _values(*names: str) -> str:
-    return " ".join(os.environ.get(name, "") for name in names)
+def board_for(task: _core.ForeignRank) -> Board:
+    if RENDEZVOUS_VARIABLE in os.environ:
+        return _Known()
+    return _TorchStore(task.one_host) if task.job is None else _File(task.job, task.one_host)
