@@ -219,7 +219,7 @@ def test_a_node_refuses_a_secure_sum_whose_task_has_more_than_the_model(home, ex
     home.taps["a"].received.clear()
     home.taps["a"].meddle = call_it_secure
     with pytest.raises(federated.RoundFailed, match=r"node a: .*has more than the model"):
-        trial.run(1)
+        trial.run(2)
     assert not any(files for _, files in home.taps["a"].received)
 
 
