@@ -37,14 +37,16 @@ class PythonWire final : public named::Wire {
     call("begin", pieces_to_raw(inputs), pieces_to_raw(outputs));
   }
 
-  bool finish(Seconds patience) override { return call("finish", patience.count()); }
+  std::optional<std::size_t> finish(Seconds patience) override {
+    return call("finish", patience.count());
+  }
 
  private:
   template <class... Arguments>
-  bool call(const char* method, const Arguments&... arguments) {
+  std::optional<std::size_t> call(const char* method, const Arguments&... arguments) {
     const nb::gil_scoped_acquire lock;
     try {
-      return object_.attr(method)(arguments...).is(nb::bool_(true));
+      return nb::cast<std::optional<std::size_t>>(object_.attr(method)(arguments...));
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
       throw JobFailed(nb::str(error.value()).c_str());

@@ -25,6 +25,7 @@ _Transfer = tuple[str, int, Tensor]
 class Wire:
     def __init__(self, gloo: Any, ranks: Sequence[int], tag: int) -> None:
         self._ranks = ranks
+        self._awaited = ranks[0]
         self._landings: list[tuple[int, Tensor]] = []
         self._batches: queue.SimpleQueue[list[_Transfer] | None] = queue.SimpleQueue()
         self._failures: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -47,19 +48,21 @@ class Wire:
                     copies[address, size] = _bytes(size)
                     ctypes.memmove(copies[address, size].data_ptr(), address, size)
                 batch.append(("send", rank, copies[address, size]))
+        if batch:
+            self._awaited = batch[0][1]
         self._batches.put(batch)
 
-    def finish(self, patience_s: float) -> bool:
+    def finish(self, patience_s: float) -> int | None:
         try:
             failure = self._failures.get(timeout=patience_s)
         except queue.Empty:
-            return False
+            return self._ranks.index(self._awaited)
         if failure is not None:
             raise JobFailed(failure)
         while self._landings:
             address, data = self._landings.pop()
             ctypes.memmove(address, data.data_ptr(), data.nbytes)
-        return True
+        return None
 
     def close(self) -> None:
         self._batches.put(None)
@@ -67,20 +70,20 @@ class Wire:
 
     def _serve(self, gloo: Any, tag: int) -> None:
         while (batch := self._batches.get()) is not None:
-            self._failures.put(_carry(gloo, tag, batch))
+            self._failures.put(self._carry(gloo, tag, batch))
+
+    def _carry(self, gloo: Any, tag: int, batch: list[_Transfer]) -> str | None:
+        works = []
+        try:
+            for method, rank, data in batch:
+                works.append((rank, getattr(gloo, method)([data], rank, tag)))
+            for rank, work in works:
+                self._awaited = rank
+                work.wait()
+        except RuntimeError as error:
+            return f"rank {rank} died, exited or shut down. Gloo says: {error}"
+        return None
 
 
 def _bytes(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
-
-
-def _carry(gloo: Any, tag: int, batch: list[_Transfer]) -> str | None:
-    works = []
-    try:
-        for method, rank, data in batch:
-            works.append((rank, getattr(gloo, method)([data], rank, tag)))
-        for rank, work in works:  # noqa: B007  # The handler names the rank.
-            work.wait()
-    except RuntimeError as error:
-        return f"rank {rank} died, exited or shut down. Gloo says: {error}"
-    return None

@@ -36,6 +36,8 @@ struct Network {
   std::mutex mutex;
   std::condition_variable changed;
   std::map<std::pair<std::size_t, std::size_t>, std::deque<std::string>> parcels;
+  std::optional<std::size_t> mute;  ///< What this rank sends is lost, and nobody is told.
+  bool lost_something = false;
 };
 
 class MemoryWire final : public Wire {
@@ -44,17 +46,19 @@ class MemoryWire final : public Wire {
 
   void begin(std::span<const Input> inputs, std::span<const Output> outputs) override {
     const std::scoped_lock lock(network_.mutex);
-    for (std::size_t to = 0; to < inputs.size(); ++to) {
+    network_.lost_something |= network_.mute == rank_;
+    for (std::size_t to = 0; to < inputs.size() && network_.mute != rank_; ++to) {
       if (!inputs[to].empty()) network_.parcels[{rank_, to}].emplace_back(text_of(inputs[to]));
     }
     awaited_.assign(outputs.begin(), outputs.end());
     network_.changed.notify_all();
   }
 
-  bool finish(Seconds patience) override {
+  std::optional<std::size_t> finish(Seconds patience) override {
     std::unique_lock lock(network_.mutex);
-    return network_.changed.wait_for(lock, patience, [&] {
-      for (std::size_t from = 0; from < awaited_.size(); ++from) {
+    std::size_t from = 0;
+    const bool done = network_.changed.wait_for(lock, patience, [&] {
+      for (; from < awaited_.size(); ++from) {
         auto& queue = network_.parcels[{from, rank_}];
         if (awaited_[from].empty()) continue;
         if (queue.empty()) return false;
@@ -64,6 +68,7 @@ class MemoryWire final : public Wire {
       }
       return true;
     });
+    return done ? std::nullopt : std::optional(from);
   }
 
  private:
@@ -127,7 +132,6 @@ class ProcessSetTest : public testing::TestWithParam<std::string> {
     for (const std::string& words : strangers_words) {
       strangers.emplace_back(dial(cards.front().address).socket).send(words);
     }
-    Network network;
     std::vector<std::future<void>> ranks;
     for (const Entrance& entrance : entrances) {
       ranks.push_back(std::async(std::launch::async, [&] {
@@ -141,6 +145,7 @@ class ProcessSetTest : public testing::TestWithParam<std::string> {
     for (auto& rank : ranks) rank.get();
   }
 
+  Network network;
   Tuning tuning;
   std::vector<std::string> strangers_words;  ///< They call the first rank before its peers do.
   ProcessSet::Options options{.stall_timeout = Seconds(120)};
@@ -264,6 +269,28 @@ TEST_P(ProcessSetTest, ARankThatLeavesIsNamed) {
       EXPECT_THAT([&] { rank.run(Kind::kAllReduce, {1}); },
                   ThrowsMessage<JobFailed>(HasSubstr("allreduce 'x' failed: rank 1 died, exited")));
     }
+  });
+}
+
+using AcrossHostsTest = ProcessSetTest;
+INSTANTIATE_TEST_SUITE_P(Hosts, AcrossHostsTest, testing::Values("aba", "abc"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(AcrossHostsTest, ARankThatLeavesWithinATransferIsNamedThoughTheWireMissesIt) {
+  options.draining_timeout = Seconds(0.1);
+  network.mute = 1;
+  on_ranks([&](const Rank& rank) {
+    Values values{1, 2, 3};
+    const auto operation = rank.start_sum("x", values);
+    if (rank.number != 1) {
+      EXPECT_THAT([&] { rank.set.wait(*operation); },
+                  ThrowsMessage<JobFailed>(HasSubstr("allreduce 'x' failed: rank 1 died, exited")));
+      return;
+    }
+    std::unique_lock lock(network.mutex);
+    network.changed.wait(lock, [&] { return network.lost_something; });
+    lock.unlock();
+    rank.set.close();
   });
 }
 

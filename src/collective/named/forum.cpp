@@ -65,6 +65,10 @@ std::optional<Hello> hello_from(Channel& caller) {
 
 }  // namespace
 
+std::string desertion_of(const std::vector<int>& ranks) {
+  return list_ranks(ranks) + " died, exited or shut down.";
+}
+
 Forum::Forum(const Entrance& entrance, const Members& members, Seconds timeout,
              const std::function<void()>& check)
     : own_(members.own),
@@ -207,7 +211,7 @@ void Forum::throw_if_deserted() const {
     if (peer.failure) throw JobFailed(*peer.failure);
     lost.push_back(peer.name);
   }
-  if (!lost.empty()) throw JobFailed(list_ranks(lost) + " died, exited or shut down.");
+  if (!lost.empty()) throw JobFailed(desertion_of(lost));
 }
 
 void Forum::throw_if_failed() {

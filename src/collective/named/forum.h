@@ -18,6 +18,9 @@
 
 namespace ripstop::named {
 
+/// The words for ranks that have hung up without a reason.
+std::string desertion_of(const std::vector<int>& ranks);
+
 /// For one thread at a time, except for `wake`.
 class Forum {
  public:
@@ -44,6 +47,8 @@ class Forum {
   void throw_if_deserted() const;
   /// Throws JobFailed if any rank has given up, even in a later round.
   void throw_if_failed();
+  /// Whether that rank of the set had hung up by then.
+  bool has_left(std::size_t rank) { return rank != own_ && peer_for(rank).link.gone; }
   /// Hangs up. A `failure` is passed on, so that all ranks name the first cause.
   void leave(const std::optional<std::string>& failure);
 

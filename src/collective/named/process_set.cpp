@@ -47,8 +47,11 @@ class ProcessSet::Impl {
         ranks_(members.names),
         own_name_(ranks_[members.own]),
         forum_(entrance, members, options_.forming_timeout, [this] { interrupt(); }),
-        team_(entrance, members, std::move(wire),
-              {options_.forming_timeout, options_.stall_timeout}, [this] { check_transfer(); }),
+        team_(
+            entrance, members, std::move(wire),
+            {options_.forming_timeout, options_.stall_timeout, options_.draining_timeout},
+            [this] { check_transfer(); },
+            [this](std::size_t rank) { return forum_.has_left(rank); }),
         negotiation_(ranks_, members.cards.front().tuning.cache_slots),
         executor_(team_, members.cards.front().tuning.fusion_bytes),
         stalls_(own_name_, options_.stall_report, options_.stall_timeout, options_.report),

@@ -30,6 +30,7 @@ class ProcessSet {
     /// An operation that waits for other ranks is reported this often, and fails after so long.
     Seconds stall_report{60};
     Seconds stall_timeout{1800};
+    Seconds draining_timeout{10};  ///< For a transfer with a rank that has left.
     /// Takes the stall reports, on any thread. By default they go to standard error.
     std::function<void(const std::string&)> report;
     /// Runs now and then on a caller's thread while that waits, and may throw. If it does so in

@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "collective/named/forum.h"
 #include "collective/named/negotiation.h"
 #include "kernels/scale.h"
 #include "ripstop/errors.h"
@@ -32,13 +33,16 @@ std::vector<std::size_t> distinct(const std::vector<std::size_t>& ranks) {
 }  // namespace
 
 Team::Team(const Entrance& entrance, const Members& members, std::unique_ptr<Wire> wire,
-           Timeouts timeouts, std::function<void()> check)
+           Timeouts timeouts, std::function<void()> check,
+           std::function<bool(std::size_t)> has_left)
     : members_(members),
       first_of_(first_of_each(members)),
       firsts_(distinct(first_of_)),
       wire_(std::move(wire)),
       call_{"the transfer", timeouts.transfer},
+      draining_(timeouts.draining),
       check_(std::move(check)),
+      has_left_(std::move(has_left)),
       group_(entrance.group, members.near_at(&Card::group_address), members.own_near,
              timeouts.forming, check_) {
   if (spans_hosts() && !wire_) throw UsageError("a process set on several hosts needs a wire.");
@@ -116,7 +120,14 @@ void Team::all_to_all(std::span<const Input> inputs, std::span<const Output> out
 void Team::cross(std::vector<Input> inputs, std::vector<Output> outputs) {
   for (const std::size_t peer : members_.near) inputs[peer] = outputs[peer] = {};
   wire_->begin(inputs, outputs);
-  for (const auto start = Clock::now(); !wire_->finish(kNapTime); check_()) {
+  const auto start = Clock::now();
+  for (auto last_there = start; const auto awaited = wire_->finish(kNapTime);) {
+    check_();
+    // Gloo waits on if a peer dies within a message. One that has left may also just be done.
+    if (!has_left_(*awaited)) last_there = Clock::now();
+    if (Clock::now() - last_there > draining_) {
+      throw JobFailed(desertion_of({members_.names[*awaited]}));
+    }
     if (Clock::now() - start < call_.timeout) continue;
     std::vector<int> partners;
     for (std::size_t peer = 0; peer < size(); ++peer) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,7 +19,7 @@ using Output = Group::Output;
 
 /// Moves bytes between hosts. The program supplies it; in Python it is Gloo.
 /// It may touch the memory that it is given only during these calls, so that a transfer with a
-/// frozen peer can be abandoned. Both throw JobFailed if a peer is lost.
+/// frozen peer can be abandoned. Both throw JobFailed if they notice that a peer is lost.
 class Wire {
  public:
   virtual ~Wire() = default;
@@ -26,8 +27,9 @@ class Wire {
   /// Starts to send `inputs[r]` to rank r of the process set, and to receive `outputs[r]` from it.
   /// Empty pieces are left out.
   virtual void begin(std::span<const Input> inputs, std::span<const Output> outputs) = 0;
-  /// Waits for at most `patience`, and returns whether all of that is done.
-  virtual bool finish(Seconds patience) = 0;
+  /// Waits for at most `patience`. Returns a rank that it is still waiting for, or none once all of
+  /// that is done.
+  virtual std::optional<std::size_t> finish(Seconds patience) = 0;
 };
 
 /// The operations are those of Group. The caller makes sure that all ranks make the same calls.
@@ -36,11 +38,13 @@ class Team {
   struct Timeouts {
     Seconds forming;
     Seconds transfer;
+    Seconds draining;  ///< For the last bytes from a rank that has left.
   };
 
   /// `wire` may be null on one host. `check` runs now and then in long waits, and may throw.
+  /// After it, `has_left` tells whether a rank of another host has hung up.
   Team(const Entrance& entrance, const Members& members, std::unique_ptr<Wire> wire,
-       Timeouts timeouts, std::function<void()> check);
+       Timeouts timeouts, std::function<void()> check, std::function<bool(std::size_t)> has_left);
 
   [[nodiscard]] std::size_t rank() const { return members_.own; }
   [[nodiscard]] std::size_t size() const { return members_.size(); }
@@ -64,7 +68,9 @@ class Team {
   std::vector<std::size_t> firsts_;    ///< The first rank of each host.
   std::unique_ptr<Wire> wire_;
   Group::Call call_;
+  Seconds draining_;
   std::function<void()> check_;
+  std::function<bool(std::size_t)> has_left_;
   Group group_;
 };
 
