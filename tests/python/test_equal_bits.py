@@ -16,7 +16,9 @@ def test_any_number_of_workers_equals_plain_python(start, undisturbed, workers):
         e["loss"] for e in undisturbed.events("step")
     ]
     assert len(run.notes("batch")) == len(undisturbed.notes("batch"))
-    assert len({note["pid"] for note in run.notes("batch")}) == min(workers, 4)
+    # Shares are even until speeds are known. Later, a spare may relieve a slow worker.
+    first = [note["pid"] for note in run.notes("batch") if note["step"] == 0]
+    assert len(set(first)) == min(workers, 4)
     assert sum(note["leader"] for note in run.notes("result")) == 1
     assert not run.causes()
 
