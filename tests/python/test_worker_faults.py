@@ -25,7 +25,7 @@ def at_every_stage(action, who):
         *(Fault(action, "commit", 27, who), muster(29)),
         *(Fault(action, "update", 32, who), muster(34)),
         *(Fault(action, "give", 38, who), muster(41)),  # The checkpoint at the end of an epoch.
-        Fault(action, "backward", 51, who),
+        Fault(action, "backward", 51),  # Anyone: a slow `who` may get no engine in the last step.
     ]
 
 
