@@ -166,9 +166,9 @@ def words(report: _Record) -> tuple[str, str]:
 def _describe(mark: _Record, report: _Record) -> str:
     member, period = words(report)
     step = f"{period} {mark.get('step', 0):,}"
-    worker = f"worker {mark.get('worker', 0)}" + (
-        f" (pid {pid})" if (pid := mark.get("pid")) else ""
-    )
+    worker = f"worker {mark.get('worker', 0)}"
+    if pid := mark.get("pid"):
+        worker += f" (pid {pid})"
     match mark["kind"]:
         case "start":
             text = f"launch {mark['launch']} started with {counted(mark.get('workers', 0), member)}"
